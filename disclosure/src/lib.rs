@@ -73,6 +73,8 @@ pub struct Problem<'a> {
     /// The cells that were withheld, either from an earlier release or by the rules for a single
     /// table.
     pub withheld: Vec<Cell>,
+    /// Those of `withheld` that must stay out of the span, whatever the judges say of them.
+    pub guarded: Vec<Cell>,
     /// How many of `withheld`, from the first on, belong to earlier releases.
     pub withheld_earlier: usize,
     /// Whether the cells are counts of rows, which are whole numbers and never negative.

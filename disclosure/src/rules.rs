@@ -41,6 +41,8 @@ pub enum Breach {
     NearlyAll { others: u64 },
     /// The bounds on a count of too few units leave it only this value.
     Pinned { rows: u64 },
+    /// The figure was withheld under a rule that no judge knows.
+    Guarded,
 }
 
 /// Whether a group's rows are counted by a count with a filter, or by a sum of zeros and ones.

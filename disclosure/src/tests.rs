@@ -39,6 +39,7 @@ fn outcome(
     let problem = Problem {
         counts_rows: false,
         withheld_earlier: 0,
+        guarded: Vec::new(),
         rows,
         dimensions: dimensions.iter().map(Vec::as_slice).collect(),
         presence: &presence,
@@ -238,6 +239,7 @@ fn no_small_change_between_snapshots_ever_enters_the_span() {
             let problem = Problem {
                 counts_rows: false,
                 withheld_earlier: 0,
+                guarded: Vec::new(),
                 rows: &rows,
                 dimensions: vec![&parts],
                 presence: &presence,
@@ -439,6 +441,7 @@ fn outcome_with_bounds(
         released: (0..released.len()).map(|set| (set, cell(set))).collect(),
         withheld: (released.len()..first_requested).map(cell).collect(),
         withheld_earlier: 0,
+        guarded: Vec::new(),
         requested: (0..requested.len())
             .map(|set| cell(first_requested + set))
             .collect(),

@@ -109,6 +109,7 @@ pub fn find(
         budget,
     };
 
+    search.check_guarded(timelines)?;
     let cells = search.distinct_cells(timelines);
     search.check_cells(&cells, timelines)?;
     search.check_differences(&cells, timelines)?;
@@ -151,6 +152,27 @@ impl Search<'_> {
             }
         }
         cells
+    }
+
+    /// Adds to the report each guarded cell that this request would give away.
+    fn check_guarded(&mut self, timelines: &Timelines<'_>) -> Result<(), TooLarge> {
+        for cell in &self.problem.guarded {
+            let groups = Vec::from_iter(timelines.groups(*cell));
+            self.budget.spend(groups.len())?;
+            let sketch = self.sketch_of(&groups);
+            if sketch.is_newly_derivable()
+                && self
+                    .reported
+                    .insert(sketch.fingerprint.min(-sketch.fingerprint))
+            {
+                let groups = groups.into_iter().map(|group| (group, true)).collect();
+                self.report.threats.push(Threat {
+                    groups,
+                    breach: Breach::Guarded,
+                });
+            }
+        }
+        Ok(())
     }
 
     /// Checks each cell by itself.

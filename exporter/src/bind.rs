@@ -497,7 +497,7 @@ impl<'a> Binder<'a> {
         measure.value = Some(format!("{value} * {value}"));
         measure.reveals = vec![
             Revealed {
-                total: Total::Sum(format!("square of {normal_form}")),
+                total: Total::Squares(normal_form),
                 among: contributes,
             },
             Revealed {

@@ -96,7 +96,7 @@ pub struct Revealed {
 
 /// A kind of total. Figures of one kind can be added to and subtracted from each other.
 ///
-/// The first four kinds are exact. The last two are precautions, for figures that only might be
+/// The first five kinds are exact. The last two are precautions, for figures that only might be
 /// comparable. They are kept apart because something that they seem to have revealed already must
 /// still be protected among the exact kinds.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -106,6 +106,8 @@ pub enum Total {
     Sum(String),
     /// The number of distinct values of this expression, which is in normal form.
     Distinct(String),
+    /// The sum of the squares of this expression, which is in normal form.
+    Squares(String),
     /// Any percentile of this expression, which is in normal form. Percentiles do not add up, but
     /// two that differ by a few rows say much about those rows.
     Percentiles(String),
@@ -210,6 +212,7 @@ impl Inquiry {
             let words = match &mut revealed.total {
                 Total::Sum(words)
                 | Total::Distinct(words)
+                | Total::Squares(words)
                 | Total::Percentiles(words)
                 | Total::Reading(words) => words,
                 Total::Rows | Total::Counting => continue,
@@ -316,6 +319,10 @@ impl Measure {
     /// Returns the exact kind of total that the measure computes.
     pub fn kind(&self) -> Option<&Total> {
         self.reveals.first().map(|revealed| &revealed.total)
+    }
+
+    pub fn is_standard_deviation(&self) -> bool {
+        matches!(self.kind(), Some(Total::Squares(_)))
     }
 
     /// Returns the condition of a count that has one, and `None` for any other measure.

@@ -77,11 +77,18 @@ impl Period {
 
     /// Replaces each placeholder in a filter, such as `{year}`, by its value for this period.
     pub(crate) fn fill(self, template: &str) -> Result<String> {
+        let week = self.first_day.iso_week();
+        let year = if self.length == PeriodLength::Week {
+            week.year()
+        } else {
+            self.first_day.year()
+        };
         let values = [
             ("{period}", self.to_string()),
-            ("{year}", self.first_day.year().to_string()),
+            ("{year}", year.to_string()),
             ("{quarter}", self.first_day.quarter().to_string()),
             ("{month}", self.first_day.month().to_string()),
+            ("{week}", week.week().to_string()),
             ("{first_day}", self.first_day.to_string()),
             ("{last_day}", self.last_day().to_string()),
         ];

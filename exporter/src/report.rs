@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use icelock_base::{Check, Error, Finding, Report, Result, clock, text};
-use icelock_ledger::{Event, Recorded, ReportRun, Request, RequestId, Search, Session};
+use icelock_ledger::{Event, Recorded, ReportRun, Request, RequestId, Search, Session, State};
 use icelock_trust::Label;
 
 use crate::metrics::{MetricFile, ReportTable, SavedReport};
@@ -23,6 +23,16 @@ pub struct ReportOrder<'a> {
 pub struct PastRun {
     pub run: ReportRun,
     pub request: Request,
+}
+
+impl PastRun {
+    /// Returns whether a schedule has nothing more to ask for in a period. A trial run, which was
+    /// withdrawn or made before the period's end, does not count.
+    pub fn settles(&self, period: Period) -> bool {
+        let is_trial = self.request.state == State::Withdrawn
+            || self.request.created_at.date_naive() <= period.last_day();
+        self.run.period == period.to_string() && (self.run.is_scheduled || !is_trial)
+    }
 }
 
 impl<'a> Exporter<'a> {
@@ -143,16 +153,17 @@ impl<'a> Exporter<'a> {
             is_scheduled,
         } = *order;
         let runs = Self::past_runs(&mut self.ledger.read()?, &report.name)?;
-        let mut requests = runs
-            .iter()
-            .filter(|past| past.run.period == period.to_string())
-            .map(|past| &past.request);
-        let Some(request) = requests.rfind(|request| is_scheduled || request.is_open()) else {
+        if is_scheduled && let Some(past) = runs.iter().rfind(|past| past.settles(period)) {
+            return Ok(Some(past.request.id));
+        }
+        let is_open =
+            |past: &&PastRun| past.run.period == period.to_string() && past.request.is_open();
+        let Some(PastRun { request, .. }) = runs.iter().rfind(is_open) else {
             return Ok(None);
         };
         let is_the_same =
             request.is_by(plan.requester) && request.snapshot == Some(plan.inquiry.snapshot);
-        if is_scheduled || is_the_same {
+        if is_the_same && !is_scheduled {
             return Ok(Some(request.id));
         }
         Err(Error::refused(format!(

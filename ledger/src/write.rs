@@ -161,12 +161,14 @@ impl<'a> Transaction<'a> {
         Ok(digest)
     }
 
-    /// Signs a decision that was made in a browser with the site's key. Returns the public key and
-    /// the signature.
-    pub fn countersign(&self, statement: &str) -> Result<(PublicKey, String)> {
-        let signature = self
-            .secret_key()?
-            .sign(Namespace::Decision, statement.as_bytes())?;
+    /// Signs a decision or a waiver that was made in a browser with the site's key. Returns the
+    /// public key and the signature.
+    pub fn countersign(
+        &self,
+        namespace: Namespace,
+        statement: &str,
+    ) -> Result<(PublicKey, String)> {
+        let signature = self.secret_key()?.sign(namespace, statement.as_bytes())?;
         Ok((self.ledger.key, signature))
     }
 

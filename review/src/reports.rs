@@ -84,42 +84,51 @@ pub fn scheduled_reports(gate: &Gate) -> impl Iterator<Item = &SavedReport> {
         .filter(|report| report.schedule.is_some())
 }
 
-/// Asks for each period of a report that is due and has never been asked for. Returns the requests.
-pub fn run_if_due(gate: &Gate, report: &SavedReport) -> Result<Vec<RequestId>> {
+/// Asks for each period of a report that is due, and returns what came of each. One that fails holds
+/// up no other, and a refusal is recorded on the ledger.
+pub fn run_if_due(gate: &Gate, report: &SavedReport) -> Result<Vec<Result<RequestId>>> {
     let Some(schedule) = &report.schedule else {
         return Ok(Vec::new());
     };
-    let mut opened = Vec::new();
-    for period in due_periods(gate, report, schedule)? {
-        let gate = &gate.writer()?;
-        let requester = gate.site().people.get(&schedule.requester).ok_or_else(|| {
-            Error::refused(format!(
-                "its requester, {}, is not declared",
-                schedule.requester
-            ))
-            .hint("name an analyst under its `schedule`")
-        })?;
-        require_analyst(requester)?;
-        let order = Order {
-            requester,
-            key: None,
-            destination: &report.destination,
-            purpose: &report.purpose,
-            reuses_pending: false,
-        };
+    let due = due_periods(gate, report, schedule)?;
+    if due.is_empty() {
+        return Ok(Vec::new());
+    }
+    let requester = gate.site().people.get(&schedule.requester).ok_or_else(|| {
+        Error::refused(format!(
+            "its requester, {}, is not declared",
+            schedule.requester
+        ))
+        .hint("name an analyst under its `schedule`")
+    })?;
+
+    let gate = &gate.writer()?;
+    let rules = begin_export(gate, &report.purpose)?;
+    let order = Order {
+        requester,
+        key: None,
+        destination: &report.destination,
+        purpose: &report.purpose,
+        reuses_pending: false,
+    };
+    let mut outcomes = Vec::new();
+    for period in due {
         let run = ReportOrder {
             report,
             period,
             is_scheduled: true,
         };
-        opened.push(pipeline::export_report(
-            &gate.exporter(),
-            &run,
-            &order,
-            begin_export(gate, &report.purpose)?,
-        )?);
+        let opened = require_analyst(requester)
+            .and_then(|()| pipeline::export_report(&gate.exporter(), &run, &order, rules));
+        let opened = opened.map_err(|error| error.at(period));
+        outcomes.push(gate.record_if_refused(
+            "report run, on its schedule",
+            requester,
+            opened,
+            |entry| entry,
+        ));
     }
-    Ok(opened)
+    Ok(outcomes)
 }
 
 fn run_if_permitted(
@@ -183,10 +192,7 @@ fn due_periods(gate: &Gate, report: &SavedReport, schedule: &Schedule) -> Result
     let mut due = Vec::from_iter(
         periods.filter(|period| period.first_day() >= began.unwrap_or(latest.first_day())),
     );
-    due.retain(|period| {
-        runs.iter()
-            .all(|past| past.run.period != period.to_string())
-    });
+    due.retain(|period| !runs.iter().any(|past| past.settles(*period)));
     due.reverse();
     Ok(due)
 }

@@ -99,7 +99,9 @@ impl Signing<'_> {
     ) -> Result<(PublicKey, String)> {
         match self {
             Self::Key(key) => Ok((key.public(), key.sign(namespace, statement.as_bytes())?)),
-            Self::Site if caller.sign_in.is_browser() => transaction.countersign(statement),
+            Self::Site if caller.sign_in.is_browser() => {
+                transaction.countersign(namespace, statement)
+            }
             Self::Site => Err(Error::refused("this needs your own signature")
                 .hint("use the icelock command, with --server and --key")),
             Self::Presigned(Presigned { signature, .. }) => {
@@ -109,7 +111,7 @@ impl Signing<'_> {
                     }
                     _ => Err(Error::refused(
                         "the signature is not over this statement, or not by the key with which \
- you signed in, or that key is no longer valid",
+                         you signed in, or that key is no longer valid",
                     )
                     .hint("sign it again")),
                 }

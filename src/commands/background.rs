@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use icelock_base::{Digest, Monitor};
+use icelock_exporter::SavedReport;
 use icelock_ledger::Maintained;
 use icelock_ops::forward::Follower;
 use icelock_review::reports::{run_if_due, scheduled_reports};
@@ -36,30 +37,30 @@ pub fn run_scheduled_reports(gates: &GatePool, monitor: &Monitor) {
             for report in scheduled_reports(gate) {
                 next_look
                     .entry((gate.site().digest, report.name.clone()))
-                    .or_insert_with(|| match run_if_due(gate, report) {
-                        Ok(opened) => {
-                            for id in opened {
-                                terminal::note(&format!(
-                                    "The schedule of the report {} has asked for {id}.",
-                                    report.name
-                                ));
-                            }
-                            Instant::now() + REPORT_INTERVAL
-                        }
-                        Err(error) => {
-                            if !monitor.is_stopping() {
-                                terminal::error(
-                                    &error
-                                        .at(format_args!("cannot run the report {}", report.name)),
-                                );
-                            }
-                            Instant::now() + REPORT_RETRY_DELAY
-                        }
-                    });
+                    .or_insert_with(|| Instant::now() + run_schedule(gate, report, monitor));
             }
         });
         sleep_unless_stopping(RETRY_DELAY, monitor);
     }
+}
+
+/// Runs what is due of one report, and returns the time until the next look.
+fn run_schedule(gate: &Gate, report: &SavedReport, monitor: &Monitor) -> Duration {
+    let mut rest = REPORT_INTERVAL;
+    for outcome in run_if_due(gate, report).unwrap_or_else(|error| vec![Err(error)]) {
+        match outcome {
+            Ok(id) => terminal::note(&format!(
+                "The schedule of the report {} has asked for {id}.",
+                report.name
+            )),
+            Err(_) if monitor.is_stopping() => {}
+            Err(error) => {
+                terminal::error(&error.at(format_args!("cannot run the report {}", report.name)));
+                rest = REPORT_RETRY_DELAY;
+            }
+        }
+    }
+    rest
 }
 
 /// Maintains every table as often as the configuration says, until the process stops.

@@ -12,6 +12,7 @@ import pytest
 from conftest import BINARY, Site
 from flight_year import month, release, released_table, send, start, with_dimensions
 from partner_site import PartnerSite, csv
+from scipy.optimize import linprog
 
 MONTHLY = """
 reports:
@@ -272,3 +273,36 @@ def test_no_statistic_shows_one_record(gate):
         "one busy person": ("42500.0", False),
         "outlier": ("43000.0", False),
     }
+
+def figures_of(gate, request):
+    return gate.run("show", request["id"])["export"]["result"]["rows"]
+
+
+def test_a_total_gives_no_withheld_standard_deviation_away(gate):
+    gate.metrics = {"name": "m", "table": "sales.orders", "label": "INTERNAL", "disclosure": {"unit": "row"}}
+    gate.metrics["dimensions"] = [{"name": "note"}]
+    gate.metrics["metrics"] = [{"name": "sd", "agg": "standard_deviation", "expr": "amount"}]
+    declare(gate)
+    rows = [("equal", 1000)] * 20 + [("varied", 1000 + 7 * n) for n in range(30)]
+    gate.decide("approve", gate.send(csv("id,note,amount", *(f"{id},{a},{b}" for id, (a, b) in enumerate(rows)))))
+    ask = ["export", "sd", "--to", "out", "--purpose", "p", "--key", "analyst"]
+    assert [row[0] for row in figures_of(gate, gate.run(*ask, "--by", "note"))] == ["varied"]
+    assert figures_of(gate, gate.run(*ask)) == []
+
+
+def test_the_totals_of_a_report_pin_none_of_its_small_cells(shop):
+    """Only `a` has the amounts 1 and 2. If all its other rows are known, its single rows of 3 and 4 are too."""
+    shop.metrics["dimensions"].append({"name": "amount"})
+    shop.metrics["reports"][0]["tables"] = [{"name": "t", "metrics": ["n"], "by": ["note", "amount"], "totals": True}]
+    declare(shop)
+    sizes = {("a", 1): 50, ("a", 2): 50, ("a", 3): 1, ("a", 4): 1, ("b", 3): 40, ("b", 4): 40}
+    rows = [cell for cell, n in sizes.items() for _ in range(n)]
+    lines = [f"{id},{amount},{note},2025-04-15" for id, (note, amount) in enumerate(rows, 1000)]
+    shop.decide("approve", shop.send(csv("id,amount,note,day", *lines), name="april.csv"))
+    cells = list(sizes)
+    known = [
+        ([note in (cell[0], "(all)") and amount in (str(cell[1]), "(all)") for cell in cells], int(n))
+        for _, note, amount, n in figures_of(shop, run(shop, "2025-04"))
+    ]
+    most = linprog([0, 0, -1, 0, 0, 0], A_eq=[row for row, _ in known], b_eq=[n for _, n in known], bounds=(1, None))
+    assert len(known) >= 4 and (most.status == 3 or -most.fun >= 2)

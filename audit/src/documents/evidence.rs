@@ -39,7 +39,10 @@ pub(super) const FORMAT_WITHOUT_TERMS: i64 = 2;
 pub(super) const FORMAT_WITH_SIGNING: i64 = 3;
 
 /// The format version of evidence in which a decision has queries attached, which it also signs.
-pub(super) const FORMAT_WITH_QUERIES: i64 = 4;
+const FORMAT_WITH_QUERIES: i64 = 4;
+
+/// The format version of evidence that has a ledger entry of version 5, such as a passkey's signature.
+pub(super) const FORMAT_WITH_PASSKEYS: i64 = 5;
 
 /// The content of the file [`INDEX`].
 #[derive(Serialize, Deserialize)]
@@ -123,6 +126,12 @@ pub fn evidence(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle
         _ => false,
     });
     let format = match (has_signing, lacks_terms) {
+        _ if history
+            .iter()
+            .any(|recorded| recorded.format == FORMAT_WITH_PASSKEYS) =>
+        {
+            FORMAT_WITH_PASSKEYS
+        }
         _ if has_queries => FORMAT_WITH_QUERIES,
         (true, _) => FORMAT_WITH_SIGNING,
         (false, true) => FORMAT_WITHOUT_TERMS,

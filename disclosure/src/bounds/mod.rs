@@ -71,6 +71,8 @@ pub fn withhold(
         for (id, _) in solve::search(&part, Wanted::Pinned, budget)? {
             if !unpin(&mut part, id, counts[id].rows, matrix, &mut bounded, budget)? {
                 part.targets.retain(|target| target.id != id);
+                width = 0;
+                bounded.narrowest = Some([counts[id].rows; 2]);
             }
         }
         if let Some((id, leeway)) = solve::search(&part, Wanted::NarrowerThan(width), budget)?.pop()

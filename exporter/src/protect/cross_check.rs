@@ -10,7 +10,7 @@ use icelock_disclosure::{
 };
 
 use super::cells::{Split, Splits};
-use super::history::all_inquiries;
+use super::history::{Standing, all_inquiries};
 use super::judges::population_of;
 use super::withheld::narrower;
 use super::{FigureOutcome, Groups, PastRelease};
@@ -123,6 +123,11 @@ impl<'a> CrossCheck<'a> {
         let figures_by_condition = topic.figures_by_condition(groups, self.inquiry);
         let requested =
             self.add_requested_cells(&figures_by_condition, outcomes, &mut sets, &mut problem);
+        if topic.guards_withheld_cells() {
+            problem
+                .guarded
+                .extend(&problem.withheld[problem.withheld_earlier..]);
+        }
         problem.sets = sets.all;
 
         let solution = choose_cells_to_withhold(&problem, budget)?;
@@ -173,7 +178,13 @@ impl<'a> CrossCheck<'a> {
         problem: &mut Problem<'_>,
         budget: &mut Budget,
     ) -> Result<(), TooLarge> {
-        for (release, PastRelease { released, .. }) in self.history.iter().enumerate() {
+        for (
+            release,
+            PastRelease {
+                released, standing, ..
+            },
+        ) in self.history.iter().enumerate()
+        {
             for (condition, figures) in topic.figures_by_condition(self.groups, &released.inquiry) {
                 let split = self.splits.of(&released.inquiry);
                 let cell_at = sets.add_split(&released.inquiry, split, condition);
@@ -192,6 +203,9 @@ impl<'a> CrossCheck<'a> {
                         problem.released.push((release, cell_at(index)));
                     } else {
                         problem.withheld.push(cell_at(index));
+                        if topic.guards_withheld_cells() && *standing != Standing::Announced {
+                            problem.guarded.push(cell_at(index));
+                        }
                     }
                 }
             }
@@ -326,6 +340,12 @@ impl<'a> Topic<'a> {
         }
     }
 
+    /// The rules for a standard deviation need a cell's single values, which no judge has. So once one
+    /// is withheld, for whatever reason, no others may leave from which it follows.
+    fn guards_withheld_cells(self) -> bool {
+        matches!(self, Self::Total(Total::Squares(_)))
+    }
+
     fn is_revealed_by(self, groups: &Groups, measure: &Measure) -> bool {
         !self.conditions_in(groups, measure).is_empty()
     }
@@ -358,7 +378,13 @@ impl<'a> Topic<'a> {
         match self {
             // No one dominates a number of rows or a percentile.
             Self::Total(Total::Counting | Total::Percentiles(_)) => {}
-            Self::Total(Total::Sum(_) | Total::Distinct(_) | Total::Rows | Total::Reading(_)) => {
+            Self::Total(
+                Total::Sum(_)
+                | Total::Squares(_)
+                | Total::Distinct(_)
+                | Total::Rows
+                | Total::Reading(_),
+            ) => {
                 judges.extend(groups.judge_of_values(inquiry, measure));
                 judges.extend(groups.judge_of_distinct(inquiry, measure));
             }

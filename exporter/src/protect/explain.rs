@@ -185,11 +185,13 @@ impl<'a> Explainer<'a> {
                 cause: (*rule).to_owned(),
                 detail: None,
             },
-            FigureOutcome::Sensitive(breach @ Breach::Pinned { .. }) => Reason {
-                category: Category::Combination,
-                cause: describe_revealed(*breach),
-                detail: None,
-            },
+            FigureOutcome::Sensitive(breach @ (Breach::Pinned { .. } | Breach::Guarded)) => {
+                Reason {
+                    category: Category::Combination,
+                    cause: describe_revealed(*breach),
+                    detail: None,
+                }
+            }
             FigureOutcome::WouldReveal { with, breach } => {
                 let revealed = describe_revealed(*breach);
                 let cause = if with.is_empty() {
@@ -219,6 +221,7 @@ fn describe_revealed(breach: Breach) -> String {
     match breach {
         Breach::Few { units: 0 } => "rows that are gone, or that have no unit".to_owned(),
         Breach::Few { units } => format!("a group of {units}"),
+        Breach::Guarded => "a standard deviation that is withheld".to_owned(),
         Breach::Pinned { rows } => format!("a count of {rows}, by its bounds"),
         Breach::NearlyAll { .. } => {
             "a count that takes in all, or nearly all, of its group".to_owned()

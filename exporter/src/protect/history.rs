@@ -59,6 +59,8 @@ pub enum Standing {
     Pending,
     /// They belong to the report that is being protected.
     OfThisRequest,
+    /// They belong to that report too, and have yet to be decided.
+    Announced,
 }
 
 /// The ledger's record that a query's cells were released, or may be.

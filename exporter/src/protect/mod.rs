@@ -35,7 +35,7 @@ mod withheld;
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::DataType;
-use icelock_base::{Check, Error, ErrorKind, Report, Result, text};
+use icelock_base::{Check, Error, ErrorKind, Finding, Report, Result, text};
 use icelock_disclosure::{Breach, Budget, TooLarge};
 
 pub use self::cells::Cells;
@@ -176,8 +176,13 @@ impl<'a> Protection<'a> {
         }
     }
 
-    /// Protects one table, and records the check in `report`.
-    fn protect(mut self, table: Answered<'_>, report: &mut Report) -> Result<Protected> {
+    /// Protects one table, and records the check in `report`, with these further warnings.
+    fn protect(
+        mut self,
+        table: Answered<'_>,
+        further_warnings: Vec<Finding>,
+        report: &mut Report,
+    ) -> Result<Protected> {
         let Answered {
             name,
             plan,
@@ -227,7 +232,11 @@ impl<'a> Protection<'a> {
         for warning in &mut warnings {
             warning.table = name.map(str::to_owned);
         }
-        report.record_check(Check::Disclosure, detail, warnings);
+        report.record_check(
+            Check::Disclosure,
+            detail,
+            further_warnings.into_iter().chain(warnings),
+        );
         Ok(protected)
     }
 

@@ -10,7 +10,7 @@ use super::groups::Groups;
 use super::history::{PastRelease, ReleasedCells, Standing};
 use super::{Protected, Protection, unmatched};
 use crate::Exporter;
-use crate::inquiry::Inquiry;
+use crate::inquiry::{Inquiry, Measure};
 use crate::permit::Plan;
 use crate::run::Answer;
 
@@ -41,8 +41,17 @@ pub(crate) fn protect(
     mut history: Vec<PastRelease>,
     report: &mut Report,
 ) -> Result<Vec<Protected>> {
-    unmatched::warn(&tables, groups, report);
+    let mut unmatched = unmatched::warnings(&tables, groups);
     let max_steps = exporter.site.exports.max_steps;
+    // A total can pin the small cells of a finer table, so those must be known from the first turn on.
+    for table in tables.iter().filter(|table| table.name.is_some()) {
+        let undecided = ReleasedCells::new(table.inquiry.clone(), Vec::new());
+        history.push(PastRelease {
+            standing: Standing::Announced,
+            ..of_this_request(String::new(), undecided)
+        });
+    }
+
     let mut turns = Vec::new();
     for inquiry in reserved_totals(&tables) {
         let cells = Protection::new(groups, &history, max_steps)
@@ -69,7 +78,7 @@ pub(crate) fn protect(
             ),
             Turn::Table(position, table) => {
                 let name = format!("the table {}", table.name.unwrap_or_default());
-                let table = protection.protect(table, report)?;
+                let table = protection.protect(table, std::mem::take(&mut unmatched), report)?;
                 let past = of_this_request(name, table.released_cells.clone());
                 protected.push((position, table));
                 past
@@ -86,6 +95,9 @@ pub(crate) fn protect(
 fn reserved_totals(tables: &[Answered<'_>]) -> Vec<Inquiry> {
     let mut totals: Vec<Inquiry> = Vec::new();
     for Answered { inquiry, .. } in tables.iter().filter(|table| table.name.is_some()) {
+        // Whether a standard deviation could leave shows only once it is worked out.
+        let mut figures = inquiry.figures.clone();
+        figures.retain(|figure| !figure.measures.iter().any(Measure::is_standard_deviation));
         let mut groupings = vec![Vec::new()];
         for (index, dimension) in inquiry.dimensions.iter().enumerate() {
             let mut others = inquiry.dimensions.clone();
@@ -95,6 +107,7 @@ fn reserved_totals(tables: &[Answered<'_>]) -> Vec<Inquiry> {
         for dimensions in groupings {
             let total = Inquiry {
                 dimensions,
+                figures: figures.clone(),
                 totals: false,
                 ..inquiry.clone()
             };

@@ -14,7 +14,7 @@ use crate::filter::to_literal;
 use crate::inquiry::Condition;
 
 /// Warns of each filter value that no row has, and of filters that leave no row between them.
-pub(super) fn warn(tables: &[Answered<'_>], groups: &Groups, report: &mut Report) {
+pub(super) fn warnings(tables: &[Answered<'_>], groups: &Groups) -> Vec<Finding> {
     let mut problems = BTreeSet::new();
     for Answered {
         name,
@@ -50,18 +50,12 @@ pub(super) fn warn(tables: &[Answered<'_>], groups: &Groups, report: &mut Report
         problems.extend(own);
     }
 
-    if !problems.is_empty() {
-        let warning = |problem| {
-            Finding::warning(Check::Disclosure, problem).hint(
-                "if that is a slip, reject the request and say so; its requester is not shown this",
-            )
-        };
-        report.record_check(
-            Check::Disclosure,
-            "whether the filters match any row",
-            problems.into_iter().map(warning),
-        );
-    }
+    let warning = |problem| {
+        Finding::warning(Check::Disclosure, problem).hint(
+            "if that is a slip, reject the request and say so; its requester is not shown this",
+        )
+    };
+    problems.into_iter().map(warning).collect()
 }
 
 fn describe_unmatched(

@@ -144,16 +144,18 @@ fn feed_status(
     let taken = session.sequences(&feed.name)?;
     let deliveries = relevant_deliveries(session, feed)?;
     let missing = gaps(&taken, highest_sequence(session, &deliveries, &taken)?);
-    let last_passed = deliveries.iter().rfind(|delivery| {
-        matches!(
-            delivery.state,
-            State::Pending | State::Approved | State::Published
-        )
-    });
+    let last_passed = deliveries.iter().rfind(|delivery| has_passed(delivery));
     let due_at = last_passed.and_then(|last| next_delivery_due(gate, feed, last));
 
     let quarantined = refusals::unresolved(&deliveries, &taken);
-    let last_complete = last_passed.filter(|_| missing.is_empty());
+    let before_first_gap = match missing.first() {
+        Some([first, _]) => session
+            .requests(&RequestFilter::with_sequence(&feed.name, first - 1))?
+            .into_iter()
+            .rfind(has_passed),
+        None => last_passed.cloned(),
+    };
+    let last_complete = before_first_gap.as_ref();
     let strays = Vec::from_iter(
         strays
             .iter()
@@ -265,6 +267,13 @@ fn concerns_only_other_feeds(gate: &Gate, request: &Request, feed: &Feed) -> boo
         && request
             .tables()
             .any(|table| gate.site().feeds_of(table).next().is_some())
+}
+
+fn has_passed(delivery: &Request) -> bool {
+    matches!(
+        delivery.state,
+        State::Pending | State::Approved | State::Published
+    )
 }
 
 /// Returns the deliveries on which a feed's status depends, oldest first.

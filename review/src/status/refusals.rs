@@ -67,7 +67,7 @@ pub(super) fn without_feed(session: &mut Session<'_>) -> Result<Vec<Request>> {
 }
 
 /// Returns whether a delivery without a feed may have been meant for this one. `last_complete` is the
-/// feed's newest delivery that passed, if the feed lacks no number.
+/// feed's newest delivery that passed, before any missing number.
 pub(super) fn may_be_of(
     site: &Site,
     feed: &Feed,

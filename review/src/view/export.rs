@@ -139,12 +139,11 @@ impl ExportView {
             ));
         }
         match self.narrowest_interval {
-            Some([low, high]) => notes.push(format!(
+ Some([low, high]) if low == high => notes.push(format!("Earlier releases already leave a small count only the value {low}, for someone who holds them all and knows which groups have rows.")),
+ Some([low, high]) => notes.push(format!(
                 "The narrowest interval left for a small count is {low} to {high}, for someone who holds every release and knows which groups have rows."
             )),
-            None if self.withheld.is_some() && self.withheld_cells.is_some() => {
-                notes.push("The bounds narrow no small count to ten values or fewer.".to_owned());
-            }
+            
             None => {}
         }
         notes

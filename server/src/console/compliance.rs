@@ -1,6 +1,5 @@
 //! The pages about feeds and tables, and the one that traces rows.
 
-use super::frame::with_status_of;
 use askama::Template;
 use axum::response::Response;
 use icelock_api::NoInput;
@@ -18,7 +17,7 @@ use icelock_site::TableName;
 use icelock_trust::Role;
 
 use super::forms::{Form, Next, submit};
-use super::frame::{Frame, render};
+use super::frame::{Frame, render, with_status_of};
 use super::words;
 use crate::call::HttpCall;
 

@@ -1,6 +1,5 @@
 //! The parts that every page has: its banner and its navigation. The error page is here too.
 
-use crate::dispatch::status_of;
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -13,6 +12,7 @@ use icelock_trust::Role;
 use super::forms::Form;
 use super::words;
 use crate::call::{HttpCall, SignedIn};
+use crate::dispatch::status_of;
 use crate::route::response;
 
 /// The values that `base.html` puts around a page's content.

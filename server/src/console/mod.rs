@@ -16,14 +16,14 @@ mod review;
 mod sign_in;
 mod words;
 
-use self::forms::Form;
-use self::frame::with_status_of;
 use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use icelock_base::Result;
 
+use self::forms::Form;
 pub use self::forms::SentForms;
 pub use self::frame::error_page;
+use self::frame::with_status_of;
 use crate::call::HttpCall;
 use crate::oidc::CALLBACK;
 use crate::route::{PageHandler, Route, response};
