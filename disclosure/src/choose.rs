@@ -7,7 +7,7 @@ use crate::matrix::Matrix;
 use crate::span::{Probe, Span};
 use crate::threats::{self, Threat, ThreatReport};
 use crate::timeline::{History, Timelines};
-use crate::{Breach, Budget, Problem, TooLarge, bounds};
+use crate::{Bounds, Breach, Budget, Problem, TooLarge, bounds};
 
 /// The answer to a [`Problem`].
 pub struct Outcome {
@@ -19,6 +19,8 @@ pub struct Outcome {
     /// The lowest and the highest possible value of the small count that has the fewest left. It is
     /// `None` if each keeps more than [`WIDE_INTERVAL`](crate::WIDE_INTERVAL).
     pub narrowest: Option<[u64; 2]>,
+    /// Whether the earlier releases pin a small count by themselves.
+    pub was_any_pinned: bool,
 }
 
 /// Whether one requested cell may be released.
@@ -91,10 +93,9 @@ pub fn choose_cells_to_withhold(
         threats.retain(|threat| probe_after.is_in_span(&threat.groups));
     }
 
-    let mut narrowest = None;
-    if problem.counts_rows {
-        let bounded = bounds::withhold(problem, &history, &timelines, &mut matrix, budget)?;
-        narrowest = bounded.narrowest;
+    let mut bounded = bounds::Bounded::default();
+    if problem.bounds != Bounds::Unchecked {
+        bounded = bounds::withhold(problem, &history, &timelines, &mut matrix, budget)?;
         if !bounded.withheld_rows.is_empty() {
             span.remove(&bounded.withheld_rows, budget)?;
             probe_after = span.probe(budget)?;
@@ -117,7 +118,8 @@ pub fn choose_cells_to_withhold(
     Ok(Outcome {
         verdicts,
         exposed,
-        narrowest,
+        narrowest: bounded.narrowest,
+        was_any_pinned: bounded.was_any_pinned,
     })
 }
 

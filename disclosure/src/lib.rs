@@ -35,7 +35,7 @@ mod tests;
 mod threats;
 mod timeline;
 
-pub use bounds::WIDE_INTERVAL;
+pub use bounds::{Bounds, WIDE_INTERVAL};
 pub use budget::{Budget, TooLarge};
 pub use choose::{CellVerdict, Outcome, choose_cells_to_withhold};
 pub use rules::{Breach, Contributions, Counted, Dominance, Judge, MOST_DOMINANT, Rules};
@@ -77,8 +77,7 @@ pub struct Problem<'a> {
     pub guarded: Vec<Cell>,
     /// How many of `withheld`, from the first on, belong to earlier releases.
     pub withheld_earlier: usize,
-    /// Whether the cells are counts of rows, which are whole numbers and never negative.
-    pub counts_rows: bool,
+    pub bounds: Bounds,
     /// The cells that this request asks for.
     pub requested: Vec<Cell>,
 }

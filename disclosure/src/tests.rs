@@ -37,7 +37,7 @@ fn outcome(
         snapshot: 0,
     };
     let problem = Problem {
-        counts_rows: false,
+        bounds: crate::Bounds::Unchecked,
         withheld_earlier: 0,
         guarded: Vec::new(),
         rows,
@@ -237,7 +237,7 @@ fn no_small_change_between_snapshots_ever_enters_the_span() {
             let requested_sets = if random.bool() { 0..3 } else { 3..4 };
             let requested = Vec::from_iter(requested_sets.map(|set| Cell { set, snapshot }));
             let problem = Problem {
-                counts_rows: false,
+                bounds: crate::Bounds::Unchecked,
                 withheld_earlier: 0,
                 guarded: Vec::new(),
                 rows: &rows,
@@ -445,7 +445,7 @@ fn outcome_with_bounds(
         requested: (0..requested.len())
             .map(|set| cell(first_requested + set))
             .collect(),
-        counts_rows: true,
+        bounds: crate::Bounds::CheckedAndMeasured,
     };
     choose_cells_to_withhold(&problem, &mut Budget::of(u64::MAX)).unwrap()
 }

@@ -30,7 +30,7 @@ def with_dimensions(rows):
 
 
 def start(site, more_metrics=""):
-    """The example's site, whose rules on volume only warn."""
+    """The example's site, whose rules on volume only warn, and whose longest flight may be in kilometres."""
     shutil.copytree(ROOT / "examples/flights", site.root, dirs_exist_ok=True)
     with (site.root / "icelock.toml").open("a") as settings:
         settings.write("\n[review]\npolicy_changes = false\n")
@@ -38,7 +38,7 @@ def start(site, more_metrics=""):
         metrics.write(more_metrics)
     contract = site.root / "contracts/flights.odcs.yaml"
     lenient = re.sub(r"(id: (monthly_volume|tailnum_present)),", r"\1, severity: warning,", contract.read_text())
-    contract.write_text(lenient)
+    contract.write_text(lenient.replace("maximum: 6000", "maximum: 9000"))
     return site.start(PEOPLE)
 
 

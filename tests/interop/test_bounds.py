@@ -59,24 +59,25 @@ def attack(site, groupings, forgetting):
     for part in rows:
         site.decide("approve", send(site, part))
     recipient = Recipient(pd.concat(rows))
+    told = []
     for by in groupings:
         export = site.ask("flights", "--by", by)
         recipient.receive(by.split(","), export["export"]["result"]["rows"])
+        told += filter(None, [export["export"]["narrowest_interval"]])
         if forgetting:
             site.run("withdraw", export["id"], "--key", "analyst")
-    return recipient, export["export"]
+    return recipient, told
 
 
 @pytest.mark.parametrize("groupings", GROUPINGS)
 def test_no_small_count_is_pinned_and_most_safe_cells_leave(site, groupings):
-    recipient, last = attack(site, GROUPINGS[groupings], forgetting=False)
+    recipient, told = attack(site, GROUPINGS[groupings], forgetting=False)
     intervals = recipient.intervals()
     low, high = min(intervals, key=lambda interval: interval[1] - interval[0])
     print(f"{len(recipient.released)} of {recipient.safe} safe cells left; of {len(intervals)} small ones, {low}-{high}")
     assert low < high
     assert len(recipient.released) >= 0.85 * recipient.safe
-    told_low, told_high = last["narrowest_interval"]
-    assert told_high - told_low == high - low
+    assert min(most - least for least, most in told) == high - low
 
 
 def test_the_same_recipient_succeeds_if_each_export_is_forgotten(site):

@@ -5,23 +5,36 @@
 //! taken to know which combinations of the dimensions have rows, and a linear program finds how far
 //! each small count could then lie from its true value.
 
+mod counts;
+mod near;
 mod solve;
 mod system;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
+use self::counts::{Asked, SmallCount};
 use self::solve::{Leeway, Wanted};
 use self::system::{Equation, System, Target};
+use crate::Problem;
 use crate::budget::{Budget, TooLarge};
 use crate::choose::CellVerdict;
-use crate::field::FieldElement;
 use crate::matrix::Matrix;
 use crate::rules::Breach;
 use crate::timeline::{History, Timelines};
-use crate::{Cell, Problem};
 
 /// A count that keeps more possible values than this is not worth telling the reviewers about.
 pub const WIDE_INTERVAL: u64 = 10;
+
+/// What is done about the bounds on small counts. They exist only where the cells are counts of rows, which are whole numbers and never negative.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Bounds {
+    #[default]
+    Unchecked,
+    /// Cells are withheld that would pin a small count.
+    Checked,
+    /// The narrowest interval that is left is found too.
+    CheckedAndMeasured,
+}
 
 /// What the check of the bounds has done and found.
 #[derive(Default)]
@@ -30,13 +43,8 @@ pub struct Bounded {
     pub withheld_rows: Vec<u32>,
     /// The lowest and the highest possible value of the small count that has the fewest left.
     pub narrowest: Option<[u64; 2]>,
-}
-
-/// A cell that was asked for, now or earlier, and that has too few units.
-struct SmallCount {
-    groups: Vec<u32>,
-    rows: u64,
-    is_of_this_request: bool,
+    /// Whether the earlier releases pin a small count by themselves.
+    pub was_any_pinned: bool,
 }
 
 /// Withholds requested cells until each small count can have at least two values, unless the
@@ -49,7 +57,7 @@ pub fn withhold(
     budget: &mut Budget,
 ) -> Result<Bounded, TooLarge> {
     let mut bounded = Bounded::default();
-    let counts = small_counts(problem, timelines, budget)?;
+    let counts = counts::find(problem, history, timelines, budget)?;
     if counts.is_empty() {
         return Ok(bounded);
     }
@@ -63,17 +71,33 @@ pub fn withhold(
         let has_own_count = part
             .targets
             .iter()
-            .any(|target| counts[target.id].is_of_this_request);
+            .any(|target| counts[target.id].asked == Asked::Now);
         if !has_new_row && !has_own_count {
             continue;
         }
 
-        for (id, _) in solve::search(&part, Wanted::Pinned, budget)? {
-            if !unpin(&mut part, id, counts[id].rows, matrix, &mut bounded, budget)? {
-                part.targets.retain(|target| target.id != id);
-                width = 0;
-                bounded.narrowest = Some([counts[id].rows; 2]);
-            }
+        let pinned = pinned_targets(&part, budget)?;
+        let earlier = part.narrowed(&|id| pinned.contains(&id), &|row| !is_new(matrix, row));
+        let pinned_already = pinned_targets(&earlier, budget)?;
+        for &id in pinned.difference(&pinned_already) {
+            unpin(&mut part, id, counts[id].rows, matrix, &mut bounded, budget)?;
+        }
+
+        bounded.was_any_pinned |= !pinned_already.is_empty();
+        if problem.bounds != Bounds::CheckedAndMeasured {
+            continue;
+        }
+
+        // Reviewers are told only of cells that they have seen listed as withheld.
+        part.targets
+            .retain(|target| counts[target.id].asked != Asked::Never);
+        if let Some(target) = part
+            .targets
+            .iter()
+            .find(|target| pinned_already.contains(&target.id))
+        {
+            width = 0;
+            bounded.narrowest = Some([counts[target.id].rows; 2]);
         }
         if let Some((id, leeway)) = solve::search(&part, Wanted::NarrowerThan(width), budget)?.pop()
         {
@@ -85,8 +109,13 @@ pub fn withhold(
     Ok(bounded)
 }
 
-/// Withholds cells until one count is no longer pinned, and takes them out of `part`. Returns false
-/// if the earlier releases pin the count by themselves.
+fn pinned_targets(system: &System, budget: &mut Budget) -> Result<BTreeSet<usize>, TooLarge> {
+    let pinned = solve::search(system, Wanted::Pinned, budget)?;
+    Ok(pinned.into_iter().map(|(id, _)| id).collect())
+}
+
+/// Withholds cells until one count is no longer pinned, and takes them out of `part`. The earlier
+/// releases must not pin it by themselves.
 ///
 /// The requested cells are admitted from the largest down, and the one that completes the proof is
 /// withheld. So totals outlast their parts.
@@ -97,13 +126,13 @@ fn unpin(
     matrix: &mut Matrix,
     bounded: &mut Bounded,
     budget: &mut Budget,
-) -> Result<bool, TooLarge> {
+) -> Result<(), TooLarge> {
     loop {
         let mut is_pinned = |keeps: &dyn Fn(usize) -> bool| {
-            Ok(!solve::search(&part.narrowed(id, keeps), Wanted::Pinned, budget)?.is_empty())
+            Ok(!pinned_targets(&part.narrowed(&|other| other == id, keeps), budget)?.is_empty())
         };
         if !is_pinned(&|_| true)? {
-            return Ok(true);
+            return Ok(());
         }
 
         let mut new_rows = Vec::from_iter(part.equations.iter().map(|equation| equation.row));
@@ -116,9 +145,6 @@ fn unpin(
         let needed = fewest_that_pin(new_rows.len(), |count| {
             is_pinned(&|row| is_among_first(row, count))
         })?;
-        if needed == 0 {
-            return Ok(false);
-        }
 
         // The same search over the earlier releases finds one without which the proof fails.
         let release_of = |row: usize| matrix.rows[row].release;
@@ -133,7 +159,7 @@ fn unpin(
             })
         })?;
 
-        let row = new_rows[needed - 1];
+        let row = new_rows[needed.checked_sub(1).ok_or(TooLarge)?];
         matrix.rows[row].verdict = CellVerdict::Withheld {
             with: BTreeSet::from_iter(releases_needed.checked_sub(1)),
             reveals: Breach::Pinned { rows },
@@ -166,57 +192,6 @@ fn fewest_that_pin(
 
 fn is_new(matrix: &Matrix, row: usize) -> bool {
     matrix.rows[row].verdict == CellVerdict::New
-}
-
-/// Returns each distinct cell that has too few units and has not been released.
-fn small_counts(
-    problem: &Problem<'_>,
-    timelines: &Timelines<'_>,
-    budget: &mut Budget,
-) -> Result<Vec<SmallCount>, TooLarge> {
-    let fingerprints = Vec::from_iter(problem.rows.iter().map(|_| FieldElement::random()));
-    let fingerprint_of = timelines.sums(|group| fingerprints[group as usize]);
-    let mut seen = HashSet::from([FieldElement::ZERO]);
-    seen.extend(
-        problem
-            .released
-            .iter()
-            .map(|(_, cell)| fingerprint_of(*cell)),
-    );
-
-    let (earlier, own) = problem.withheld.split_at(problem.withheld_earlier);
-    let own = own
-        .iter()
-        .chain(&problem.requested)
-        .map(|cell| (*cell, true));
-    let cells: Vec<(Cell, bool)> = own
-        .chain(earlier.iter().map(|cell| (*cell, false)))
-        .collect();
-
-    let mut counts = Vec::new();
-    for (cell, is_of_this_request) in cells {
-        if !seen.insert(fingerprint_of(cell)) {
-            continue;
-        }
-        for judge in &problem.judges {
-            let (breach, steps) = judge.breach(timelines.groups(cell));
-            budget.spend(steps)?;
-            if let Some(Breach::Few { .. }) = breach {
-                let groups = Vec::from_iter(timelines.groups(cell));
-                let rows = groups
-                    .iter()
-                    .map(|group| problem.rows[*group as usize])
-                    .sum();
-                counts.push(SmallCount {
-                    groups,
-                    rows,
-                    is_of_this_request,
-                });
-                break;
-            }
-        }
-    }
-    Ok(counts)
 }
 
 /// States all that a recipient would know, with a variable for each group.

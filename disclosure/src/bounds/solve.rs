@@ -8,6 +8,7 @@ use std::collections::HashMap;
 
 use microlp::{ComparisonOp, OptimizationDirection, Problem, Variable};
 
+use super::near::Neighbourhoods;
 use super::system::{System, Target};
 use crate::budget::{Budget, TooLarge};
 use crate::field::FieldElement;
@@ -15,6 +16,9 @@ use crate::field::FieldElement;
 /// No variable moves further than this, which keeps the arithmetic well within its tolerance. The
 /// limit can only make a count look narrower than it is.
 const LARGEST_MOVE: f64 = 1000.0;
+
+/// The number of variables in the first program that is tried for a target.
+const SMALLEST_NEIGHBOURHOOD: usize = 200;
 
 const TOLERANCE: f64 = 1e-6;
 
@@ -38,6 +42,14 @@ pub struct Leeway {
 enum Direction {
     Down,
     Up,
+}
+
+/// One variable of a system, as two of a program. The solver starts with each variable at a bound, so
+/// it starts at the true sizes, and has to visit only the equations near a target.
+#[derive(Clone, Copy)]
+struct Move {
+    rise: Variable,
+    fall: Variable,
 }
 
 /// The state of one search.
@@ -82,9 +94,16 @@ pub fn search(
         search.settle(target.id);
     }
     for part in simplified.split() {
+        search.push_nearby(&part)?;
         search.solve_part(&part)?;
     }
     Ok(search.found)
+}
+
+impl Move {
+    fn terms(self, factor: f64) -> [(Variable, f64); 2] {
+        [(self.rise, factor), (self.fall, -factor)]
+    }
 }
 
 impl Leeway {
@@ -110,11 +129,15 @@ impl Search<'_> {
 
     /// Returns the targets that may yet be wanted, with the narrowest first.
     fn open_targets<'s>(&self, system: &'s System) -> Vec<&'s Target> {
-        let width_of = |target: &Target| self.known.get(&target.id).map(|leeway| leeway.width());
-        let mut open = Vec::from_iter(&system.targets);
-        open.retain(|target| width_of(target).is_some_and(|width| width < self.enough()));
-        open.sort_by_key(|target| width_of(target));
+        let mut open = Vec::from_iter(system.targets.iter().filter(|target| self.is_open(target)));
+        open.sort_by_key(|target| self.known[&target.id].width());
         open
+    }
+
+    fn is_open(&self, target: &Target) -> bool {
+        self.known
+            .get(&target.id)
+            .is_some_and(|leeway| leeway.width() < self.enough())
     }
 
     /// Notes the moves that need no solver. Rows can pass freely between variables that are in the
@@ -154,6 +177,50 @@ impl Search<'_> {
         }
     }
 
+    /// Moves each open target within ever larger neighbourhoods, as long as they are small beside the part.
+    fn push_nearby(&mut self, part: &System) -> Result<(), TooLarge> {
+        let neighbourhoods = Neighbourhoods::new(part);
+        let sizes = std::iter::successors(Some(SMALLEST_NEIGHBOURHOOD), |size| Some(size * 4));
+        for size in sizes.take_while(|size| 2 * size < part.slack.len()) {
+            let mut open = self.open_targets(part);
+            for centre in open.clone() {
+                if !self.is_open(centre) {
+                    continue;
+                }
+                open.retain(|target| self.is_open(target));
+                self.budget.spend(20 * (open.len() + size))?;
+                let near = neighbourhoods.around(centre, size, &open);
+                let near = near.simplified(near.targets.clone());
+                let movable = Vec::from_iter(
+                    near.targets
+                        .iter()
+                        .filter(|target| !target.variables.is_empty()),
+                );
+                let centre = Vec::from_iter(
+                    movable
+                        .iter()
+                        .copied()
+                        .filter(|target| target.id == centre.id),
+                );
+                // Targets that must move far get in each other's way.
+                if self.wanted == Wanted::Pinned {
+                    self.push_both_ways(&near, &movable)?;
+                }
+                self.push_both_ways(&near, &centre)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn push_both_ways(&mut self, part: &System, pushed: &[&Target]) -> Result<(), TooLarge> {
+        for direction in [Direction::Up, Direction::Down] {
+            if pushed.iter().any(|target| self.is_open(target)) {
+                self.push(part, pushed, direction)?;
+            }
+        }
+        Ok(())
+    }
+
     fn solve_part(&mut self, part: &System) -> Result<(), TooLarge> {
         let mut is_pushing_worthwhile = true;
         while !self.is_finished() {
@@ -164,14 +231,7 @@ impl Search<'_> {
             let alone = !is_pushing_worthwhile || open.len() == 1;
             let pushed = if alone { &open[..1] } else { &open[..] };
 
-            for direction in [Direction::Up, Direction::Down] {
-                if pushed
-                    .iter()
-                    .any(|target| self.known[&target.id].width() < self.enough())
-                {
-                    self.push(part, pushed, direction)?;
-                }
-            }
+            self.push_both_ways(part, pushed)?;
             if alone {
                 self.settle(narrowest.id);
             }
@@ -211,17 +271,13 @@ impl Search<'_> {
         )?;
 
         let mut program = Problem::new(OptimizationDirection::Maximize);
-        let variables: Vec<Variable> = part
-            .slack
-            .iter()
-            .map(|slack| program.add_var(0.0, (-LARGEST_MOVE.min(*slack as f64), LARGEST_MOVE)))
-            .collect();
+        let moves = Vec::from_iter(part.slack.iter().map(|slack| Move {
+            rise: program.add_var(0.0, (0.0, LARGEST_MOVE)),
+            fall: program.add_var(0.0, (0.0, LARGEST_MOVE.min(*slack as f64))),
+        }));
         for equation in &part.equations {
-            let terms = equation.terms.iter().map(|(variable, is_added)| {
-                (
-                    variables[*variable as usize],
-                    if *is_added { 1.0 } else { -1.0 },
-                )
+            let terms = equation.terms.iter().flat_map(|(variable, is_added)| {
+                moves[*variable as usize].terms(if *is_added { 1.0 } else { -1.0 })
             });
             program.add_constraint(terms, ComparisonOp::Eq, 0.0);
         }
@@ -238,7 +294,7 @@ impl Search<'_> {
             let terms = target
                 .variables
                 .iter()
-                .map(|variable| (variables[*variable as usize], sign));
+                .flat_map(|variable| moves[*variable as usize].terms(sign));
             program.add_constraint(terms.chain([(gain, -1.0)]), ComparisonOp::Ge, 0.0);
         }
 
@@ -246,9 +302,9 @@ impl Search<'_> {
         let outcome = program.solve().map_err(|_| TooLarge)?;
         let solution = outcome.solution().ok_or(TooLarge)?;
         let values = Vec::from_iter(
-            variables
+            moves
                 .iter()
-                .map(|variable| solution.var_value(*variable)),
+                .map(|change| solution.var_value(change.rise) - solution.var_value(change.fall)),
         );
         for target in &part.targets {
             let moved: f64 = target

@@ -48,20 +48,24 @@ impl System {
         in_equations + in_targets + self.slack.len()
     }
 
-    /// Returns a copy with one target, and with the equations of the rows that `keeps` names.
-    pub fn narrowed(&self, target: usize, keeps: &dyn Fn(usize) -> bool) -> Self {
+    /// Returns a copy with only some targets, chosen by id, and some equations, chosen by row.
+    pub fn narrowed(
+        &self,
+        keeps_target: &dyn Fn(usize) -> bool,
+        keeps_row: &dyn Fn(usize) -> bool,
+    ) -> Self {
         Self {
             slack: self.slack.clone(),
             equations: self
                 .equations
                 .iter()
-                .filter(|equation| keeps(equation.row))
+                .filter(|equation| keeps_row(equation.row))
                 .cloned()
                 .collect(),
             targets: self
                 .targets
                 .iter()
-                .filter(|other| other.id == target)
+                .filter(|target| keeps_target(target.id))
                 .cloned()
                 .collect(),
         }

@@ -6,13 +6,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use icelock_disclosure::{
-    Breach, Budget, Cell, CellVerdict, Counted, Judge, Problem, TooLarge, choose_cells_to_withhold,
+    Bounds, Breach, Budget, Cell, CellVerdict, Counted, Judge, Outcome, Problem, TooLarge,
+    choose_cells_to_withhold,
 };
 
 use super::cells::{Split, Splits};
 use super::history::{Standing, all_inquiries};
 use super::judges::population_of;
-use super::withheld::narrower;
 use super::{FigureOutcome, Groups, PastRelease};
 use crate::inquiry::{CellKey, Inquiry, Measure, Total};
 
@@ -22,6 +22,8 @@ pub(super) struct CrossCheck<'a> {
     pub inquiry: &'a Inquiry,
     pub history: &'a [PastRelease],
     pub splits: &'a Splits<'a>,
+    /// What is done about the bounds on small counts.
+    pub bounds: Bounds,
     /// Each row of the answer: its cell, and the groups in that cell.
     pub cells: &'a [(&'a CellKey, &'a [u32])],
 }
@@ -67,40 +69,73 @@ impl<'a> CrossCheck<'a> {
         outcomes: &mut [Vec<FigureOutcome>],
         budget: &mut Budget,
     ) -> Result<Residue, TooLarge> {
-        let mut residue = Residue::default();
-        for topic in Topic::all(self.groups, self.inquiry) {
-            let kinds: BTreeSet<Option<&Total>> = all_inquiries(self.history, self.inquiry)
-                .flat_map(Inquiry::measures)
-                .filter(|measure| topic.is_revealed_by(self.groups, measure))
-                .map(Measure::kind)
-                .collect();
+        let mut topics = Topic::all(self.groups, self.inquiry);
+        topics.retain(|topic| !self.is_redundant(*topic));
+        let has_topic = |total: Total| {
+            topics
+                .iter()
+                .any(|topic| matches!(topic, Topic::Total(own) if **own == total))
+        };
+        // Bounds cost much, and those on all that can count rows cover those on the plain counts.
+        let bounded_total = if has_topic(Total::Counting) {
+            Total::Counting
+        } else {
+            Total::Rows
+        };
 
+        let mut residue = Residue::default();
+        for &topic in &topics {
+            let is_bounded = matches!(topic, Topic::Total(total) if *total == bounded_total);
+            let bounds = if is_bounded {
+                self.bounds
+            } else {
+                Bounds::Unchecked
+            };
+            let outcome = self.withhold_for_topic(topic, bounds, outcomes, budget)?;
             // A breach of an exact topic is worth a warning. The other topics are guarded only as a
             // precaution.
-            let is_exact = matches!(topic, Topic::Total(total) if kinds.contains(&Some(total)));
-            if matches!(topic, Topic::Total(_)) && kinds.len() == 1 && !is_exact {
-                // This precaution links no two kinds, and its one kind is protected as a topic of
-                // its own.
-                continue;
+            if matches!(topic, Topic::Total(total) if self.kinds(topic).contains(&Some(total))) {
+                residue.exposed.extend(outcome.exposed);
             }
+            residue.narrowest = residue.narrowest.or(outcome.narrowest);
 
-            let Residue { exposed, narrowest } =
-                self.withhold_for_topic(topic, outcomes, budget)?;
-            if is_exact {
-                residue.exposed.extend(exposed);
+            // What the precaution takes for lost may still be safe from the plain counts.
+            if outcome.was_any_pinned && bounded_total != Total::Rows && has_topic(Total::Rows) {
+                self.withhold_for_topic(
+                    Topic::Total(&Total::Rows),
+                    Bounds::Checked,
+                    outcomes,
+                    budget,
+                )?;
             }
-            residue.narrowest = narrower(residue.narrowest, narrowest);
         }
         Ok(residue)
+    }
+
+    /// Returns the kinds of the measures, past or requested, that reveal a topic.
+    fn kinds(&self, topic: Topic<'_>) -> BTreeSet<Option<&'a Total>> {
+        all_inquiries(self.history, self.inquiry)
+            .flat_map(Inquiry::measures)
+            .filter(|measure| topic.is_revealed_by(self.groups, measure))
+            .map(Measure::kind)
+            .collect()
+    }
+
+    /// Returns whether a topic is a precaution that links no two kinds. Its one kind is protected as a
+    /// topic of its own.
+    fn is_redundant(&self, topic: Topic<'_>) -> bool {
+        let kinds = self.kinds(topic);
+        matches!(topic, Topic::Total(total) if kinds.len() == 1 && !kinds.contains(&Some(total)))
     }
 
     /// States and solves the problem of one topic.
     fn withhold_for_topic(
         &self,
         topic: Topic<'_>,
+        bounds: Bounds,
         outcomes: &mut [Vec<FigureOutcome>],
         budget: &mut Budget,
-    ) -> Result<Residue, TooLarge> {
+    ) -> Result<Outcome, TooLarge> {
         let groups = self.groups;
         let dimensions = self.dimension_codes(topic);
         let mut problem = Problem {
@@ -109,7 +144,7 @@ impl<'a> CrossCheck<'a> {
             presence: &groups.presence,
             presences: &groups.presences,
             judges: self.distinct_judges(topic),
-            counts_rows: matches!(topic, Topic::Total(Total::Rows | Total::Counting)),
+            bounds,
             ..Problem::default()
         };
 
@@ -130,8 +165,11 @@ impl<'a> CrossCheck<'a> {
         }
         problem.sets = sets.all;
 
-        let solution = choose_cells_to_withhold(&problem, budget)?;
-        for ((row, figures), verdict) in requested.into_iter().zip(solution.verdicts) {
+        let mut solution = choose_cells_to_withhold(&problem, budget)?;
+        for ((row, figures), verdict) in requested
+            .into_iter()
+            .zip(std::mem::take(&mut solution.verdicts))
+        {
             let CellVerdict::Withheld { with, reveals } = verdict else {
                 continue;
             };
@@ -145,10 +183,7 @@ impl<'a> CrossCheck<'a> {
                 }
             }
         }
-        Ok(Residue {
-            exposed: solution.exposed,
-            narrowest: solution.narrowest,
-        })
+        Ok(solution)
     }
 
     /// Returns the judges of every measure, past or requested, that reveals a topic. Each judge is

@@ -36,7 +36,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::DataType;
 use icelock_base::{Check, Error, ErrorKind, Finding, Report, Result, text};
-use icelock_disclosure::{Breach, Budget, TooLarge};
+use icelock_disclosure::{Bounds, Breach, Budget, TooLarge};
 
 pub use self::cells::Cells;
 use self::cells::Splits;
@@ -191,7 +191,7 @@ impl<'a> Protection<'a> {
         } = table;
         let keys = Vec::from_iter(answer.rows.iter().map(|(key, _)| key));
         let (outcomes, residue) = self
-            .decide(&inquiry, &keys, |outcomes| {
+            .decide(&inquiry, &keys, Bounds::CheckedAndMeasured, |outcomes| {
                 probes::withhold_nearly_all(plan, &answer.probe_results, outcomes);
                 for (row, figure, refusal) in &answer.refusals {
                     if outcomes[*row][*figure].is_released() {
@@ -243,7 +243,8 @@ impl<'a> Protection<'a> {
     /// Returns the cells of an inquiry that could leave.
     fn reserve(mut self, inquiry: Inquiry) -> Result<ReleasedCells> {
         let keys = self.cell_keys(&inquiry)?;
-        let (outcomes, _) = self.decide(&inquiry, &Vec::from_iter(&keys), |_| {})?;
+        let (outcomes, _) =
+            self.decide(&inquiry, &Vec::from_iter(&keys), Bounds::Checked, |_| {})?;
         let released = outcomes
             .iter()
             .map(|row| row.iter().map(FigureOutcome::is_released).collect());
@@ -269,6 +270,7 @@ impl<'a> Protection<'a> {
         &mut self,
         inquiry: &Inquiry,
         keys: &[&CellKey],
+        bounds: Bounds,
         check_further: impl FnOnce(&mut [Vec<FigureOutcome>]),
     ) -> Result<(Vec<Vec<FigureOutcome>>, Residue)> {
         let Self {
@@ -315,6 +317,7 @@ impl<'a> Protection<'a> {
             inquiry,
             history,
             splits: &splits,
+            bounds,
             cells: &cells,
         };
         let residue = cross_check

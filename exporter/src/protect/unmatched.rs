@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use icelock_base::{Check, Finding, Report, text};
+use icelock_base::{Check, Finding, text};
 use icelock_contracts::ColumnType;
 
 use super::groups::Groups;

@@ -113,7 +113,7 @@ impl Withheld {
 }
 
 /// Returns the interval that holds fewer values.
-pub(super) fn narrower(first: Option<[u64; 2]>, second: Option<[u64; 2]>) -> Option<[u64; 2]> {
+fn narrower(first: Option<[u64; 2]>, second: Option<[u64; 2]>) -> Option<[u64; 2]> {
     first
         .into_iter()
         .chain(second)

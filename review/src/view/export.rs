@@ -143,7 +143,6 @@ impl ExportView {
  Some([low, high]) => notes.push(format!(
                 "The narrowest interval left for a small count is {low} to {high}, for someone who holds every release and knows which groups have rows."
             )),
-            
             None => {}
         }
         notes
