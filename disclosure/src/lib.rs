@@ -20,8 +20,9 @@
 //!
 //! Read [`Problem`] below, which is the input, and then `choose.rs`, which has the whole algorithm
 //! in outline. From there, `rules.rs` says what makes one set of groups sensitive, `threats.rs`
-//! finds the sensitive sets that a request would give away, and `span.rs` does the linear algebra. `bounds/` then keeps small counts from being pinned by inequalities.
-//! `docs/disclosure.md` states the guarantee.
+//! finds the sensitive sets that a request would give away, and `span.rs` does the linear algebra.
+//! `bounds/` then keeps small counts from being pinned by inequalities. `docs/disclosure.md` states
+//! the guarantee.
 
 mod bounds;
 mod budget;

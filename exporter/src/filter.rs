@@ -167,8 +167,13 @@ fn unescape(typed: &str) -> Result<&str> {
         Err(Error::invalid("a value is missing")
             .hint("give one; a backslash alone stands for the empty text"))
     } else if typed.starts_with(SIGNS) {
-        Err(Error::invalid(format!("the value {shown} begins with a sign of comparison"))
-            .hint(format!("compare with one of =, !=, >= and <=; if the sign is part of the value, write \\{shown}")))
+        Err(Error::invalid(format!(
+            "the value {shown} begins with a sign of comparison"
+        ))
+        .hint(format!(
+            "compare with one of =, !=, >= and <=; if the sign is part of the value, write \
+             \\{shown}"
+        )))
     } else if typed.starts_with(QUOTES) {
         Err(
             Error::invalid(format!("the value {shown} begins with a quotation mark")).hint(

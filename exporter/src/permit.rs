@@ -355,7 +355,8 @@ impl Plan<'_> {
     }
 }
 
-/// Returns the label of a result that has the figures of all these plans. There must be at least one.
+/// Returns the label of a result that has the figures of all these plans. There must be at least
+/// one.
 pub(crate) fn label_of_all(plans: &[&Plan<'_>]) -> Label {
     plans.iter().fold(plans[0].label.clone(), |label, plan| {
         label.join(&plan.label)

@@ -31,8 +31,8 @@ pub struct Order<'a> {
     pub key: Option<PublicKey>,
     pub destination: &'a str,
     pub purpose: &'a str,
-    /// Whether a pending export that asks the same stands for this one. A browser sends a form twice
-    /// by accident, and a program means it.
+    /// Whether a pending export that asks the same stands for this one. A browser sends a form
+    /// twice by accident, and a program means it.
     pub reuses_pending: bool,
 }
 

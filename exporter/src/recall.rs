@@ -82,9 +82,9 @@ impl Exporter<'_> {
         Ok(is_exact)
     }
 
-    /// Returns the queries that a provenance file describes, each with the ending of its file's name.
-    /// They read the same snapshot if the table still has that, and otherwise main. Fails if the
-    /// metric file has changed since.
+    /// Returns the queries that a provenance file describes, each with the ending of its file's
+    /// name. They read the same snapshot if the table still has that, and otherwise main. Fails if
+    /// the metric file has changed since.
     fn rebuild_queries(&self, origin: &QueryOrigin) -> Result<Vec<(String, Query)>> {
         let definition = &origin.definition;
         let whole = Query {

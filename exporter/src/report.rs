@@ -41,8 +41,8 @@ impl<'a> Exporter<'a> {
         self.metrics.files().iter().flat_map(|file| &file.reports)
     }
 
-    /// Returns the reports of which a viewer may see every metric and dimension, each with the label
-    /// of its figures. `covers` says whether the viewer is cleared for a label.
+    /// Returns the reports of which a viewer may see every metric and dimension, each with the
+    /// label of its figures. `covers` says whether the viewer is cleared for a label.
     pub fn visible_reports(
         &self,
         covers: &dyn Fn(&str) -> bool,

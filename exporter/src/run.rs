@@ -43,8 +43,8 @@ impl Exporter<'_> {
         self.compute_together(&[(None, permitted.plan())])
     }
 
-    /// Does the same for the tables of a report, each with its name. There must be at least one, and
-    /// all must be of one metric file, for one destination and on the same snapshots.
+    /// Does the same for the tables of a report, each with its name. There must be at least one,
+    /// and all must be of one metric file, for one destination and on the same snapshots.
     pub(crate) fn compute_together(
         &self,
         tables: &[(Option<&str>, &Plan<'_>)],
@@ -319,8 +319,8 @@ impl Answer {
     }
 }
 
-/// Returns an inquiry that tells apart all the rows that any of these do. It is only good for reading
-/// the groups.
+/// Returns an inquiry that tells apart all the rows that any of these do. It is only good for
+/// reading the groups.
 fn union<'a>(inquiries: impl Iterator<Item = &'a Inquiry> + Clone, first: &Inquiry) -> Inquiry {
     Inquiry {
         dimensions: inquiries

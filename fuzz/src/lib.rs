@@ -77,6 +77,10 @@ pub fn signature(input: &[u8]) {
     );
     assert!(signer.is_err() || signer.is_ok_and(|signed| *signed.key() != KEY.public()));
 
+    // A decision may be signed by a passkey, whose signature has a parser of its own.
+    let decision = Signed::verify(Namespace::Decision, b"a decision".to_vec(), input);
+    assert!(!decision.is_ok_and(|signed| *signed.key() == KEY.public()));
+
     let text = String::from_utf8_lossy(input);
     assert!(Checkpoint::verify(&text, &KEY.public()).is_err());
     if let Ok(key) = VerifyingKey::parse(input, None) {

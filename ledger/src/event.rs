@@ -500,8 +500,8 @@ impl Event {
         &[]
     }
 
-    /// Returns whether this event is a step in its request's life. A denial, a view, a read, a comment or a
-    /// call may name a request, but does not change it.
+    /// Returns whether this event is a step in its request's life. A denial, a view, a read, a
+    /// comment or a call may name a request, but does not change it.
     pub fn is_step(&self) -> bool {
         !matches!(
             self,

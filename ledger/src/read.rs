@@ -150,7 +150,8 @@ impl Session<'_> {
     ) -> Result<Option<u64>> {
         let states = text::list(states.iter().map(|state| format!("'{state}'")));
         let sql = format!(
-            "SELECT sequence FROM requests WHERE kind = $1 AND channel = $2 AND sequence < $3 AND state IN ({states})
+            "SELECT sequence FROM requests WHERE kind = $1 AND channel = $2 AND sequence < $3 AND \
+             state IN ({states})
              ORDER BY sequence DESC LIMIT 1"
         );
         let found = self.rows::<(i64,)>(
@@ -170,7 +171,8 @@ impl Session<'_> {
         // The numbers are fetched as one string, because fetching 100,000 of them as rows takes ten
         // times as long.
         let sql = "SELECT COALESCE(string_agg(CAST(sequence AS TEXT), ','), '') FROM requests
-                   WHERE kind = 'import' AND channel = $1 AND sequence >= 0 AND state IN ('checking', 'pending', 'approved', 'published')";
+                   WHERE kind = 'import' AND channel = $1 AND sequence >= 0 AND state IN \
+                   ('checking', 'pending', 'approved', 'published')";
         let joined = self.rows::<(String,)>(sql, vec![Argument::text(feed)])?;
         Ok(joined
             .iter()
@@ -288,9 +290,14 @@ impl Session<'_> {
                 | None => continue,
             };
             let id = other.id;
-            return Err(Error::refused(format!("it waits for {id}, which is {work} {table}")).hint(format!(
-                "it goes on by itself afterwards; `icelock show {id}` says if that is held up"
-            )));
+            return Err(
+                Error::refused(format!("it waits for {id}, which is {work} {table}")).hint(
+                    format!(
+                        "it goes on by itself afterwards; `icelock show {id}` says if that is \
+                         held up"
+                    ),
+                ),
+            );
         }
         Ok(())
     }

@@ -79,8 +79,8 @@ pub fn comment(gate: &Gate, caller: &Caller<'_>, id: RequestId, body: &CommentBo
     })
 }
 
-/// Someone who may both sign for a feed and review it counts as a reviewer, except of what they sent
-/// themselves.
+/// Someone who may both sign for a feed and review it counts as a reviewer, except of what they
+/// sent themselves.
 pub(crate) fn side_of(site: &Site, person: &Person, request: &Request) -> Option<Side> {
     if request.is_by(person) {
         return Some(Side::Author);

@@ -24,7 +24,8 @@ pub struct DecisionRequest<'a> {
     pub digest: Option<Digest>,
     /// The ledger positions of the reviewer's queries of this request that are attached.
     pub queries: &'a [u64],
-    /// A rejection's message for the sender of a delivery. It leaves the site in the feed's receipt.
+    /// A rejection's message for the sender of a delivery. It leaves the site in the feed's
+    /// receipt.
     pub message: Option<&'a str>,
     pub signing: Signing<'a>,
 }

@@ -84,8 +84,8 @@ pub fn scheduled_reports(gate: &Gate) -> impl Iterator<Item = &SavedReport> {
         .filter(|report| report.schedule.is_some())
 }
 
-/// Asks for each period of a report that is due, and returns what came of each. One that fails holds
-/// up no other, and a refusal is recorded on the ledger.
+/// Asks for each period of a report that is due, and returns what came of each. One that fails
+/// holds up no other, and a refusal is recorded on the ledger.
 pub fn run_if_due(gate: &Gate, report: &SavedReport) -> Result<Vec<Result<RequestId>>> {
     let Some(schedule) = &report.schedule else {
         return Ok(Vec::new());
@@ -171,8 +171,8 @@ fn last_ended(report: &SavedReport, now: DateTime<Utc>) -> Period {
     Period::containing(report.period, now.date_naive()).previous()
 }
 
-/// Returns the periods that are due and have no request, oldest first. A schedule that has never run
-/// begins with the latest.
+/// Returns the periods that are due and have no request, oldest first. A schedule that has never
+/// run begins with the latest.
 fn due_periods(gate: &Gate, report: &SavedReport, schedule: &Schedule) -> Result<Vec<Period>> {
     let now = Clock::of(&gate.site().layout).read()?.earliest();
     let latest = last_ended(

@@ -48,8 +48,8 @@ impl Presigned {
 }
 
 impl Caller<'_> {
-    /// A program signs with the key with which it signed in. A browser cannot, and may use any valid
-    /// key of its person, which is how a passkey signs.
+    /// A program signs with the key with which it signed in. A browser cannot, and may use any
+    /// valid key of its person, which is how a passkey signs.
     fn may_sign_with(&self, key: &PublicKey) -> bool {
         if self.sign_in.is_browser() {
             return self

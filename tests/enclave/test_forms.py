@@ -119,7 +119,9 @@ def test_reviewers_and_the_operator_write_without_breaking_blind_review(console)
     site.init()
     id = console.deliver(rows(0))
     console.serve()
-    first, second, operator = (console.enter(name, f"/requests/{id}") for name in ["reviewer1", "reviewer2", "operator"])
+    first, second, operator = (
+        console.enter(name, f"/requests/{id}") for name in ["reviewer1", "reviewer2", "operator"]
+    )
 
     open_section(first, "Write to")
     first.get_by_label("Your message").fill("<b>Why</b> so few?")

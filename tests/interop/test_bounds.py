@@ -9,7 +9,8 @@ from flight_year import month, send, start, with_dimensions
 from scipy.optimize import linprog
 from scipy.sparse import csr_array
 
-DIMENSIONS = ["month", "carrier", "origin", "dest", "part_of_day"]
+ROUTES = ["month", "carrier", "origin", "dest"]
+DIMENSIONS = [*ROUTES, "part_of_day"]
 THRESHOLD = 10
 GROUPINGS = {
     "routes": ["dest", "carrier", "origin", "dest,origin", "carrier,origin", "month,dest", "month,carrier",
@@ -17,6 +18,8 @@ GROUPINGS = {
     "fine first": ["dest,carrier", "month,dest,origin", "carrier,origin,part_of_day", "month,carrier", "dest,origin",
                    "month,dest", "dest", "carrier", "month"],
 }  # fmt: skip
+# The first sequence names the part of the day only in its last export, when it is too late to allow for it.
+LEFT_AGAINST_ALL_DIMENSIONS = {"routes": 0, "fine first": 1}
 
 
 class Recipient:
@@ -42,12 +45,16 @@ class Recipient:
     def size(self, cell):
         return self.groups.rows.values[cell].sum()
 
-    def intervals(self):
+    def intervals(self, knows):
+        """Of each small cell, for one who knows which combinations of these dimensions have rows."""
+        combinations = self.groups.groupby(knows).ngroup().values
+        exists = csr_array((np.ones(len(combinations)), (combinations, np.arange(len(combinations)))))
+        at_least_one = {"A_ub": -exists, "b_ub": -np.ones(exists.shape[0])}
         known = csr_array(np.array(self.released, dtype=float))
         counts = known @ self.groups.rows.values
         found = []
         for cell in np.unique(np.array(self.small), axis=0).astype(float):
-            low, high = (linprog(sign * cell, A_eq=known, b_eq=counts, bounds=(1, None)) for sign in (1, -1))
+            low, high = (linprog(sign * cell, A_eq=known, b_eq=counts, **at_least_one) for sign in (1, -1))
             assert low.status == 0 and high.status in (0, 3), (low.message, high.message)
             found.append((math.ceil(low.fun - 1e-6), math.inf if high.status else math.floor(1e-6 - high.fun)))
         return found
@@ -69,17 +76,21 @@ def attack(site, groupings, forgetting):
     return recipient, told
 
 
+def narrowest(intervals):
+    return min(high - low for low, high in intervals)
+
+
 @pytest.mark.parametrize("groupings", GROUPINGS)
 def test_no_small_count_is_pinned_and_most_safe_cells_leave(site, groupings):
     recipient, told = attack(site, GROUPINGS[groupings], forgetting=False)
-    intervals = recipient.intervals()
-    low, high = min(intervals, key=lambda interval: interval[1] - interval[0])
-    print(f"{len(recipient.released)} of {recipient.safe} safe cells left; of {len(intervals)} small ones, {low}-{high}")
-    assert low < high
+    intervals = recipient.intervals(ROUTES)
+    print(f"{len(recipient.released)} of {recipient.safe} safe cells left, and {len(intervals)} are small")
+    assert all(low < high for low, high in intervals)
     assert len(recipient.released) >= 0.85 * recipient.safe
-    assert min(most - least for least, most in told) == high - low
+    # Reviewers are told what is left against a recipient who knows the part of the day too.
+    assert narrowest(told) == narrowest(recipient.intervals(DIMENSIONS)) == LEFT_AGAINST_ALL_DIMENSIONS[groupings]
 
 
 def test_the_same_recipient_succeeds_if_each_export_is_forgotten(site):
     recipient, _ = attack(site, GROUPINGS["routes"], forgetting=True)
-    assert any(low == high for low, high in recipient.intervals())
+    assert any(low == high for low, high in recipient.intervals(ROUTES))

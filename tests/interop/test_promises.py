@@ -213,6 +213,24 @@ def test_a_site_with_readers_an_erasure_and_a_drop_opens_whole(tmp_path):
     assert run("audit verify")["verified"]
 
 
+def test_a_site_with_a_report_messages_and_a_passkey_opens_whole(tmp_path):
+    run = unpacked(PROMISES / "report-site.tar.gz", tmp_path)
+    run("init")
+    for line, then in json.loads((tmp_path / "answers.json").read_text()).items():
+        assert is_within(then, run(line)), line
+    run("audit verify --checkpoint ../checkpoint.txt")
+    for signed in ["outbox/board", "../evidence-I-1", "../evidence-E-1"]:
+        run(f"verify {signed} --signer keys/site.pub")
+    assert run("restore ../backup ../restored --key auditor")["audit"]["verified"]
+
+    assert run("show E-2 --key reviewer1")["export"]["since_last"]["id"] == "E-1"
+    assert run("approve E-2 --reason fine --key reviewer1")["state"] == "released"
+    # January's total has left, so this would give the rare ward away.
+    asked = run("export stays --where day.month=2025-01-01 --where ward!=rare --to board --purpose p --key analyst")
+    assert run(f"show {asked['id']}")["export"]["result"]["rows"] == []
+    assert run("audit verify")["verified"]
+
+
 def test_what_a_release_read_by_guessing_is_read_again_under_todays_settings(tmp_path):
     run = unpacked(PROMISES / "guessed-site.tar.gz", tmp_path)
     contract = tmp_path / "site/contract.yaml"

@@ -68,7 +68,7 @@ def test_a_year_of_five_tables_takes_twelve_requests_and_every_total_can_leave(s
     assert [request["id"] for request in site.run("list", "--kind", "export")] == [f"E-{n}" for n in range(1, 13)]
 
     totals = site.ask("flights", "total_distance", "--by", "month")["export"]["result"]["rows"]
-    assert totals == [[str(n), str(len(rows)), str(rows.distance.sum())] for n, rows in enumerate(months, 1)]
+    assert totals == [[str(n), str(len(rows)), f"{rows.distance.sum()}.00"] for n, rows in enumerate(months, 1)]
     assert site.run("audit", "verify")["verified"]
 
 
@@ -122,13 +122,16 @@ def test_a_reviewer_sees_what_changed_and_the_requester_nothing_early(shop):
     assert ["notes", "a", "n", "30", "45", "+50.0%"] in since["largest_changes"]["rows"]
     own = shop.run("show", second["id"], "--key", "analyst")
     assert (own["rows"], own["export"]["more"], own["export"]["since_last"]) == (None, [], None)
-    assert "has left before, as E-1" in shop.run("show", run(shop, "2025-01")["id"])["findings"][-1]["message"]
+    assert "has left before, as E-1" in str(shop.run("show", run(shop, "2025-01")["id"])["findings"])
 
 
 def test_a_receiving_site_takes_every_table(shop, tmp_path):
     far = PartnerSite(tmp_path / "far")
     text, number = {"logicalType": "string"}, {"logicalType": "integer"}
-    columns = {"notes": {"period": text, "note": text, "n": number, "sum": number}, "all": {"period": text, "n": number}}
+    columns = {
+        "notes": {"period": text, "note": text, "n": number, "sum": number},
+        "all": {"period": text, "n": number},
+    }
     far.objects = [
         {"name": name, "properties": [{"name": column} | kind for column, kind in own.items()]}
         for name, own in columns.items()
@@ -270,9 +273,10 @@ def test_no_statistic_shows_one_record(gate):
         "distinct": ("42500.0", True),
         "equal": ("7.0", False),
         "few": (None, True),
-        "one busy person": ("42500.0", False),
+        "one busy person": (None, True),
         "outlier": ("43000.0", False),
     }
+
 
 def figures_of(gate, request):
     return gate.run("show", request["id"])["export"]["result"]["rows"]

@@ -201,7 +201,8 @@ pub struct DecisionBody {
     /// The `entry` of each of the reviewer's queries of this request that is attached.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub queries: Vec<u64>,
-    /// A rejection's message for the sender of a delivery. It leaves the site in the feed's receipt.
+    /// A rejection's message for the sender of a delivery. It leaves the site in the feed's
+    /// receipt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     /// The reviewer's signature, in the namespace `icelock-decision`. Only a browser's session may

@@ -41,7 +41,8 @@ pub(super) const FORMAT_WITH_SIGNING: i64 = 3;
 /// The format version of evidence in which a decision has queries attached, which it also signs.
 const FORMAT_WITH_QUERIES: i64 = 4;
 
-/// The format version of evidence that has a ledger entry of version 5, such as a passkey's signature.
+/// The format version of evidence that has a ledger entry of version 5, such as a passkey's
+/// signature.
 pub(super) const FORMAT_WITH_PASSKEYS: i64 = 5;
 
 /// The content of the file [`INDEX`].

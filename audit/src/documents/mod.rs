@@ -80,8 +80,8 @@ impl Bundle {
 
     /// Reads an archive that [`Bundle::to_tar`] made. It does not verify the signature.
     ///
-    /// Any tool must unpack exactly what is verified. So the archive may have only plain files, each
-    /// once, in one folder.
+    /// Any tool must unpack exactly what is verified. So the archive may have only plain files,
+    /// each once, in one folder.
     pub fn from_tar(archive: impl Read) -> Result<Self> {
         let mut bundle = Self {
             name: String::new(),

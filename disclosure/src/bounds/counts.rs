@@ -115,7 +115,8 @@ impl Listing<'_> {
         Ok(false)
     }
 
-    /// Adds this set, and the parts into which each choice of the dimensions from `first_dimension` on splits it.
+    /// Adds this set, and the parts into which each choice of the dimensions from `first_dimension`
+    /// on splits it.
     fn add_groupings(
         &mut self,
         groups: &mut [u32],

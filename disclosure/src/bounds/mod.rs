@@ -25,7 +25,8 @@ use crate::timeline::{History, Timelines};
 /// A count that keeps more possible values than this is not worth telling the reviewers about.
 pub const WIDE_INTERVAL: u64 = 10;
 
-/// What is done about the bounds on small counts. They exist only where the cells are counts of rows, which are whole numbers and never negative.
+/// What is done about the bounds on small counts. They exist only where the cells are counts of
+/// rows, which are whole numbers and never negative.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Bounds {
     #[default]

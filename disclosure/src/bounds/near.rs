@@ -29,8 +29,8 @@ impl<'a> Neighbourhoods<'a> {
         }
     }
 
-    /// Returns the system in which all but the `size` variables nearest to `centre` are zero. It has
-    /// those of `targets` that can still move.
+    /// Returns the system in which all but the `size` variables nearest to `centre` are zero. It
+    /// has those of `targets` that can still move.
     pub fn around(&self, centre: &Target, size: usize, targets: &[&Target]) -> System {
         let numbers = self.nearest(centre, size);
         let mut slack = vec![0; numbers.len()];

@@ -44,8 +44,8 @@ enum Direction {
     Up,
 }
 
-/// One variable of a system, as two of a program. The solver starts with each variable at a bound, so
-/// it starts at the true sizes, and has to visit only the equations near a target.
+/// One variable of a system, as two of a program. The solver starts with each variable at a bound,
+/// so it starts at the true sizes, and has to visit only the equations near a target.
 #[derive(Clone, Copy)]
 struct Move {
     rise: Variable,
@@ -177,7 +177,8 @@ impl Search<'_> {
         }
     }
 
-    /// Moves each open target within ever larger neighbourhoods, as long as they are small beside the part.
+    /// Moves each open target within ever larger neighbourhoods, as long as they are small beside
+    /// the part.
     fn push_nearby(&mut self, part: &System) -> Result<(), TooLarge> {
         let neighbourhoods = Neighbourhoods::new(part);
         let sizes = std::iter::successors(Some(SMALLEST_NEIGHBOURHOOD), |size| Some(size * 4));
@@ -263,7 +264,8 @@ impl Search<'_> {
         pushed: &[&Target],
         direction: Direction,
     ) -> Result<(), TooLarge> {
-        // The simplex method takes about a step for each equation, and touches most entries in each.
+        // The simplex method takes about a step for each equation, and touches most entries in
+        // each.
         self.budget.spend(
             part.size()
                 .saturating_mul(part.equations.len() + pushed.len())

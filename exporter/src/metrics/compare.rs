@@ -122,8 +122,8 @@ impl Join {
     }
 }
 
-/// Returns each dimension, metric and scheduled report of a file: the words that name it, and its definition without
-/// its description.
+/// Returns each dimension, metric and scheduled report of a file: the words that name it, and its
+/// definition without its description.
 fn comparable_definitions(file: &MetricFile) -> Vec<(String, Value)> {
     let mut definitions = Vec::new();
     for dimension in &file.dimensions {

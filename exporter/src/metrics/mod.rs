@@ -153,9 +153,9 @@ impl Metrics {
         })
     }
 
-    /// Fails if a row filter or a report names a person or a destination that the site does not have. Call this
-    /// only for the files as they are written, because a version that is in force may name someone
-    /// who has been removed since.
+    /// Fails if a row filter or a report names a person or a destination that the site does not
+    /// have. Call this only for the files as they are written, because a version that is in force
+    /// may name someone who has been removed since.
     pub fn require_known_names(site: &Site) -> Result<()> {
         for source in &site.metrics {
             parse::require_known_names(source, site)?;

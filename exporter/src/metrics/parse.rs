@@ -223,8 +223,8 @@ impl MetricFile {
     }
 }
 
-/// Fails if a row filter or a report names an unknown person or destination. A misspelt name would leave
-/// someone unfiltered.
+/// Fails if a row filter or a report names an unknown person or destination. A misspelt name would
+/// leave someone unfiltered.
 pub(super) fn require_known_names(source: &Source, site: &Site) -> Result<()> {
     let people: Vec<&str> = site.people.keys().map(String::as_str).collect();
     let destinations: Vec<&str> = site.destinations.keys().map(String::as_str).collect();

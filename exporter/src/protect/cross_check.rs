@@ -121,8 +121,8 @@ impl<'a> CrossCheck<'a> {
             .collect()
     }
 
-    /// Returns whether a topic is a precaution that links no two kinds. Its one kind is protected as a
-    /// topic of its own.
+    /// Returns whether a topic is a precaution that links no two kinds. Its one kind is protected
+    /// as a topic of its own.
     fn is_redundant(&self, topic: Topic<'_>) -> bool {
         let kinds = self.kinds(topic);
         matches!(topic, Topic::Total(total) if kinds.len() == 1 && !kinds.contains(&Some(total)))
@@ -375,8 +375,8 @@ impl<'a> Topic<'a> {
         }
     }
 
-    /// The rules for a standard deviation need a cell's single values, which no judge has. So once one
-    /// is withheld, for whatever reason, no others may leave from which it follows.
+    /// The rules for a standard deviation need a cell's single values, which no judge has. So once
+    /// one is withheld, for whatever reason, no others may leave from which it follows.
     fn guards_withheld_cells(self) -> bool {
         matches!(self, Self::Total(Total::Squares(_)))
     }

@@ -19,7 +19,8 @@ use crate::inquiry::{CellKey, Figure, Inquiry, Term};
 use crate::permit::Plan;
 use crate::run::Answer;
 
-/// A percentile is released only as a value that this many units share, unless `min_units` is lower.
+/// A percentile is released only as a value that this many units share, unless `min_units` is
+/// lower.
 const SHARING_UNITS: u64 = 3;
 
 /// This many values take about as much memory as one group, and count as one towards the limit.

@@ -1,8 +1,8 @@
 //! The order in which the tables of a report are protected.
 //!
 //! Whatever is protected first loses least, because each table is checked against those before it.
-//! So coarse tables come before fine ones. Totals take their turn too, whether or not the report has
-//! them, so that no table makes its own totals unsafe to release.
+//! So coarse tables come before fine ones. Totals take their turn too, whether or not the report
+//! has them, so that no table makes its own totals unsafe to release.
 
 use icelock_base::{Report, Result};
 
@@ -43,7 +43,8 @@ pub(crate) fn protect(
 ) -> Result<Vec<Protected>> {
     let mut unmatched = unmatched::warnings(&tables, groups);
     let max_steps = exporter.site.exports.max_steps;
-    // A total can pin the small cells of a finer table, so those must be known from the first turn on.
+    // A total can pin the small cells of a finer table, so those must be known from the first turn
+    // on.
     for table in tables.iter().filter(|table| table.name.is_some()) {
         let undecided = ReleasedCells::new(table.inquiry.clone(), Vec::new());
         history.push(PastRelease {

@@ -41,8 +41,8 @@ pub struct ColumnProfile {
     /// The approximate number of values in each equal part of the range. Only numbers and times
     /// have bins.
     pub bins: Vec<u64>,
-    /// How the values of one delivery are distributed. Only numbers have this, and a sum of profiles
-    /// does not.
+    /// How the values of one delivery are distributed. Only numbers have this, and a sum of
+    /// profiles does not.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spread: Option<Spread>,
     sketch: Sketch,

@@ -1,4 +1,5 @@
-//! The distribution of a column's numbers, in a form that is small enough to keep for each delivery.
+//! The distribution of a column's numbers, in a form that is small enough to keep for each
+//! delivery.
 
 use serde::{Deserialize, Serialize};
 

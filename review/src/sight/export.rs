@@ -76,7 +76,8 @@ impl Contents<'_> {
         Ok(csv.map(|csv| Sheet::from_csv(&csv)))
     }
 
-    /// Returns the annex that holds the further files of a document or a report, each with its name.
+    /// Returns the annex that holds the further files of a document or a report, each with its
+    /// name.
     pub fn further_files(&self, question: &Question) -> Option<Labelled<Digest>> {
         let marking = self.result_marking(question);
         let annex = self.export()?.more?;
