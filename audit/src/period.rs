@@ -30,7 +30,7 @@ impl Period {
 
         if let Some(since) = period.since
             && let Some(until) = period.until
-            && until < since
+            && until <= since
         {
             return Err(Error::invalid("the period ends before it begins")
                 .hint("swap `since` and `until`")

@@ -156,7 +156,7 @@ impl Configuration {
     }
 
     /// Returns whether a change has been carried out since this version was read.
-    pub(crate) fn predates_a_change(&self, ledger: &Ledger) -> Result<bool> {
+    pub fn predates_a_change(&self, ledger: &Ledger) -> Result<bool> {
         let current = LabelChanges::read(&mut ledger.read()?)?;
         Ok(current.published_changes != self.label_changes.published_changes)
     }

@@ -11,7 +11,8 @@ use crate::freeze::{Content, Draft};
 use crate::pipeline::Order;
 use crate::{Exporter, Question, Sheet};
 
-/// A receipt or a report that the site has written about itself. It holds no cell value.
+/// A receipt or a report that the site has written about itself. It holds no cell value, unless a
+/// reviewer's message quotes one.
 pub struct Document {
     pub kind: DocumentKind,
     pub title: String,
@@ -54,8 +55,8 @@ impl Exporter<'_> {
                 destination.label
             );
             warnings.push(Finding::warning(Check::Label, problem).hint(
-                "it holds no cell value; approve it only if its names, times and \
-                         states may go there",
+                "icelock puts no cell value in it; approve it only if its names, times, states \
+                 and reviewers' messages may go there",
             ));
         }
         let mut report = Report::default();

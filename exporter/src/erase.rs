@@ -13,7 +13,7 @@ use crate::protect::{Cells, Groups, ReleasedCells};
 
 /// An annex of the release history that names cells which have no rows any more, and what is to
 /// take its place.
-struct Replacement {
+pub(crate) struct Replacement {
     stale_annex: Digest,
     remaining: ReleasedCells,
 }
@@ -175,7 +175,7 @@ impl Exporter<'_> {
     }
 
     /// Puts an export's erasure on the ledger, and withdraws the export if it is still open.
-    fn record_export_erasure(
+    pub(crate) fn record_export_erasure(
         &self,
         id: RequestId,
         purge: RequestId,
@@ -195,7 +195,7 @@ impl Exporter<'_> {
 
             let request = transaction.request(id)?;
             if request.is_open() {
-                let cause = format!("{purge} purged rows that it read");
+                let cause = format!("{purge} removed data that it had read");
                 transaction.append(Entry::about(&request, Event::Lapsed { cause }))?;
                 transaction.append(Entry::about(&request, Event::Withdrawn))?;
             }
@@ -300,7 +300,7 @@ fn comment_text(recorded: &Recorded) -> Option<Digest> {
 
 /// Returns the files that an entry released, if any, without the last two: the manifest and its
 /// signature.
-fn released_content_files(recorded: &Recorded) -> &[FileDigest] {
+pub(crate) fn released_content_files(recorded: &Recorded) -> &[FileDigest] {
     let Event::Released { files } = &recorded.entry.event else {
         return &[];
     };

@@ -13,6 +13,7 @@ mod document;
 mod encode;
 mod encrypt;
 mod erase;
+mod erase_messages;
 mod filter;
 mod freeze;
 mod inquiry;

@@ -175,6 +175,7 @@ impl Origin {
         };
 
         let sql = question.public_sql();
+        let filters = question.shared_filters();
         let disclosure = question.disclosure.map(|settings| DisclosureStatement {
             rules: settings.describe(),
             note: WITHHOLDING.to_owned(),
@@ -192,7 +193,7 @@ impl Origin {
                 metrics: question.metrics,
             },
             sources: question.sources,
-            filters: question.filters,
+            filters,
             totals: question.totals,
             sql,
             disclosure,

@@ -49,6 +49,19 @@ pub struct Question {
     pub report: Option<ReportQuestion>,
 }
 
+impl Question {
+    /// Returns the filters that hold for every table. Those of a report's tables can differ.
+    pub fn shared_filters(&self) -> Vec<Filter> {
+        let tables = self.report.iter().flat_map(|report| &report.tables);
+        let is_shared = |filter: &&Filter| {
+            tables
+                .clone()
+                .all(|table| table.filters.contains(&filter.to_string()))
+        };
+        self.filters.iter().filter(is_shared).cloned().collect()
+    }
+}
+
 /// One run of a saved report, with what each of its tables asks for.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ReportQuestion {

@@ -23,15 +23,19 @@ pub struct ReportOrder<'a> {
 pub struct PastRun {
     pub run: ReportRun,
     pub request: Request,
+    /// Whether a purge or an erasure withdrew it, and no person.
+    was_overtaken: bool,
 }
 
 impl PastRun {
     /// Returns whether a schedule has nothing more to ask for in a period. A trial run, which was
-    /// withdrawn or made before the period's end, does not count.
+    /// withdrawn or made before the period's end, does not count. Nor does one that was overtaken.
     pub fn settles(&self, period: Period) -> bool {
         let is_trial = self.request.state == State::Withdrawn
             || self.request.created_at.date_naive() <= period.last_day();
-        self.run.period == period.to_string() && (self.run.is_scheduled || !is_trial)
+        self.run.period == period.to_string()
+            && !self.was_overtaken
+            && (self.run.is_scheduled || !is_trial)
     }
 }
 
@@ -86,9 +90,17 @@ impl<'a> Exporter<'a> {
                 Some(id),
             ) = (entry.event, entry.request)
             {
+                let request = session.request(id)?;
+                let is_withdrawal_by_icelock = |recorded: &Recorded| {
+                    matches!(recorded.entry.event, Event::Withdrawn)
+                        && recorded.entry.actor.is_none()
+                };
+                let was_overtaken = request.state == State::Withdrawn
+                    && session.history(id)?.iter().any(is_withdrawal_by_icelock);
                 runs.push(PastRun {
                     run: *run,
-                    request: session.request(id)?,
+                    request,
+                    was_overtaken,
                 });
             }
         }

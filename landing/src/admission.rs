@@ -268,11 +268,9 @@ fn taken_sequence_finding(
     Ok(Some(Finding::error(Check::Sequence, problem).hint(hint)))
 }
 
-/// Returns a warning if numbers are missing just before this one. A rejected delivery leaves no
-/// gap.
+/// Returns a warning if numbers are missing just before this one.
 fn gap_finding(session: &mut Session<'_>, feed: &Feed, sequence: u64) -> Result<Option<Finding>> {
-    let arrived_states = [LIVE_STATES.as_slice(), &[State::Rejected]].concat();
-    let previous = session.last_sequence(Kind::Import, &feed.name, &arrived_states, sequence)?;
+    let previous = session.last_sequence(Kind::Import, &feed.name, &LIVE_STATES, sequence)?;
     let first_missing = previous.unwrap_or(0) + 1;
 
     let missing = match sequence.saturating_sub(first_missing) {
@@ -281,7 +279,7 @@ fn gap_finding(session: &mut Session<'_>, feed: &Feed, sequence: u64) -> Result<
         _ => format!("sequences {first_missing} to {}", sequence - 1),
     };
     let problem = format!(
-        "there is a gap at {missing}: what belongs there has not arrived, has failed the checks, \
+        "there is a gap at {missing}: what belongs there has not arrived, was refused, \
          or was taken back"
     );
     Ok(Some(

@@ -31,6 +31,19 @@ pub fn ingest(
 
     // The fault of a deferred request must stay on record until the request has been tried again.
     let is_faultless = pass.as_ref().is_ok_and(|pass| pass.faults.is_empty());
+    // A pass that an approved change has overtaken is made again under the new configuration.
+    let is_overtaken = pass.is_err()
+        && matches!(origin, Origin::Watched { .. })
+        && gate
+            .configuration()
+            .predates_a_change(gate.ledger())
+            .unwrap_or(false);
+    if is_overtaken {
+        return Ok(Pass {
+            is_outdated: true,
+            ..Pass::default()
+        });
+    }
     if !(has_skipped.get() && is_faultless) {
         save_last_faults(gate, &pass);
     }

@@ -112,13 +112,14 @@ impl<'a> HttpCall<'a> {
         first_value(self.form_pairs(), name).unwrap_or_default()
     }
 
-    /// Returns the trimmed value of a field of the posted form, or `None` if it is missing or blank.
+    /// Returns the trimmed value of a field of the posted form, or `None` if it is missing or
+    /// blank.
     pub fn optional_form_field(&self, name: &str) -> Option<String> {
         Some(self.form_field(name).trim().to_owned()).filter(|value| !value.is_empty())
     }
 
-    /// Returns the fields of the posted form. A browser ends a text area's lines with CR LF, which no
-    /// one typed, so those become line feeds.
+    /// Returns the fields of the posted form. A browser ends a text area's lines with CR LF, which
+    /// no one typed, so those become line feeds.
     pub fn form_pairs(&self) -> Vec<(String, String)> {
         let pairs = decode_pairs(self.body).into_iter();
         pairs

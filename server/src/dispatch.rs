@@ -29,8 +29,8 @@ use crate::{api, console, engines, mcp};
 pub const MAX_BODY_BYTES: usize = 256 << 10;
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub const CONTENT_POLICY: &str = "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; \
-                                  base-uri 'none'; frame-ancestors 'none'";
+pub const CONTENT_POLICY: &str = "default-src 'none'; style-src 'self'; img-src 'self'; \
+                                  form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 const SECURITY_HEADERS: [(HeaderName, &str); 5] = [
     (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),

@@ -53,8 +53,8 @@ pub struct RejectArgs {
     /// The reason for your decision. It is signed with the decision
     #[arg(long, value_name = "TEXT")]
     pub reason: String,
-    /// A message for the sender of a delivery. It leaves the site in the feed's receipt, so quote no
-    /// value
+    /// A message for the sender of a delivery. It leaves the site in the feed's receipt, so quote
+    /// no value
     #[arg(long, value_name = "TEXT")]
     pub message: Option<String>,
     /// Reject only if the request still has this digest, as printed by `show`

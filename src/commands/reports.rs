@@ -33,7 +33,8 @@ pub fn run(context: &Context, command: ReportCommand) -> Result<Status> {
             context.print(&reports, |reports| render::reports(reports))?;
             if reports.is_empty() {
                 terminal::note(
-                    "There are no reports that you may see. A metric file declares them under `reports`.",
+                    "There are no reports that you may see. A metric file declares them under \
+                     `reports`.",
                 );
             }
             Ok(Status::Done)

@@ -18,8 +18,8 @@ use crate::{render, terminal};
 
 #[derive(Args)]
 pub struct VerifyArgs {
-    /// What to verify: a manifest, a file with its signature beside it, a folder with those, a BagIt bag, or a
-    /// tar file that the console gave
+    /// What to verify: a manifest, a file with its signature beside it, a folder with those, a
+    /// BagIt bag, or a tar file that the console gave
     pub path: PathBuf,
     /// The public key of whoever must have signed it
     #[arg(long, value_name = "KEY.pub")]
@@ -54,7 +54,8 @@ pub fn verify(context: &Context, arguments: &VerifyArgs) -> Result<Status> {
         None => None,
     };
 
-    // The console gives evidence and reports as one file, which is verified as the folder that it holds.
+    // The console gives evidence and reports as one file, which is verified as the folder that it
+    // holds.
     let mut unpacked = None;
     if let Some(bundle) = Bundle::read_if_archive(&arguments.path)? {
         bundle.write(unpacked.insert(tempfile::tempdir()?).path())?;

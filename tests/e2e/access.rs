@@ -236,7 +236,7 @@ fn names_cells_and_reasons_stay_text() {
         .hides("\u{202e}");
     auditor
         .get("/audit?actor=%22%3E%3Cimg+src%3Dx%3E")
-        .is(200)
+        .is(400)
         .hides("<img src=x");
     auditor
         .get("/api/v1/audit/entries.csv")

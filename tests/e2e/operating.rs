@@ -34,7 +34,7 @@ fn status_shows_the_last_delivery_gaps_arrivals_and_lateness() {
             orders["last"]["sequence"],
             orders["pending"]
         ]),
-        json!([[[2, 3], [6, 6]], 6, 1])
+        json!([[[2, 3], [6, 6]], 900, 1])
     );
     site.run("status")
         .prints("2-3, 6")
@@ -49,6 +49,22 @@ fn status_shows_the_last_delivery_gaps_arrivals_and_lateness() {
         );
         assert_eq!(site.json("status")[0]["late"], is_late);
     }
+}
+
+#[test]
+fn a_refused_number_that_was_mistyped_troubles_a_feed_only_until_the_next_delivery() {
+    let site = Site::new();
+    site.stage(&Parcel::new(2000, orders(1..=1)));
+    site.run("reject I-1 --reason mistyped --key senior")
+        .exits(0);
+    site.put("inbox", &Parcel::new(3000, "id\nx\n"));
+    site.run("ingest").exits(1);
+    assert_eq!(
+        site.json("status")[0]["problems"],
+        json!(["has quarantines", "awaits a replacement"])
+    );
+    site.publish(&Parcel::new(1, orders(1..=1)));
+    assert_eq!(site.json("status")[0]["problems"], json!([]));
 }
 
 #[test]

@@ -178,7 +178,7 @@ fn a_report_accounts_for_a_period_and_can_leave_through_review() {
     assert!(
         has("totals", &["deliveries received,2"])
             && has("releases", &["E-1", "analyst"])
-            && has("gaps", &["orders,2,3"])
+            && !has("gaps", &["orders"])
     );
     let still_held = |name: &str| {
         site.read("report/roles.csv")

@@ -122,6 +122,8 @@ def test_a_reviewer_sees_what_changed_and_the_requester_nothing_early(shop):
     assert ["notes", "a", "n", "30", "45", "+50.0%"] in since["largest_changes"]["rows"]
     own = shop.run("show", second["id"], "--key", "analyst")
     assert (own["rows"], own["export"]["more"], own["export"]["since_last"]) == (None, [], None)
+    shop.decide("approve", second)
+    assert shop.run("show", run(shop, "2024-12")["id"], "--key", "reviewer1")["export"]["since_last"] is None
     assert "has left before, as E-1" in str(shop.run("show", run(shop, "2025-01")["id"])["findings"])
 
 
@@ -146,6 +148,8 @@ def test_a_receiving_site_takes_every_table(shop, tmp_path):
         far.decide("approve", far.receive(files))
     assert sorted(far.table("far.all").scan().to_arrow()["n"].to_pylist()) == [43, 77]
     assert far.table("far.notes").scan().to_arrow().num_rows == 4
+    draft = far.run("contract", "infer", *sorted((shop.root / "outbox/out").glob("out-000002.*.csv")))["contract"]
+    assert "- name: notes" in draft and "- name: all" in draft
 
 
 def test_a_restored_site_recalls_every_table(shop, tmp_path):
@@ -160,6 +164,23 @@ def test_a_restored_site_recalls_every_table(shop, tmp_path):
     assert restored.run("show", asked["id"])["export"]["result"]["rows"] == []
 
 
+BY_AUDITOR = ["--reason", "a spill", "--key", "auditor"]
+
+
+def approve_twice(site, request):
+    site.decide("approve", request)
+    site.decide("approve", request, "reviewer2")
+    assert site.run("audit", "verify")["verified"]
+
+
+def purge(site, delivery):
+    approve_twice(site, site.run("purge", delivery["id"], *BY_AUDITOR))
+
+
+def files_with(site, marker):
+    return [path for path in (site.root / "state").rglob("*") if path.is_file() and marker in path.read_bytes()]
+
+
 def test_a_purge_erases_what_only_its_rows_named(shop):
     lines = [f"{id},10,zqsecret,2025-03-15" for id in range(1000, 1015)]
     spill = shop.send(csv("id,amount,note,day", *lines), name="spill.csv")
@@ -169,32 +190,54 @@ def test_a_purge_erases_what_only_its_rows_named(shop):
     report = run(shop, "2025-03")
     shop.run("comment", report["id"], "is zqsecret meant?", "--key", "reviewer1")
     shop.decide("approve", report)
-    purge = shop.run("purge", spill["id"], "--reason", "a spill", "--key", "auditor")
-    shop.decide("approve", purge)
-    shop.decide("approve", purge, "reviewer2")
-    kept = [path for path in (shop.root / "state").rglob("*") if path.is_file() and b"zqsecret" in path.read_bytes()]
-    assert kept == []
-    assert shop.run("audit", "verify")["verified"]
+    purge(shop, spill)
+    assert files_with(shop, b"zqsecret") == []
 
 
-def test_a_schedule_asks_once_for_the_last_period(shop):
-    shop.metrics["reports"][0]["schedule"] = {"requester": "analyst", "after": "0s"}
-    declare(shop)
-    last_month = f"{datetime.now(UTC).replace(day=1) - timedelta(days=1):%Y-%m}"
+@pytest.mark.parametrize("remedy", ["purge", "erase"])
+def test_a_message_for_the_sender_goes_from_receipts_with_its_delivery(shop, remedy):
+    spill = shop.send(csv("id,amount,note,day", "1000,1,zqsecret,2025-03-15"), name="spill.csv")
+    shop.run("reject", spill["id"], "--reason", "no", "--message", "zqsecret is wrong", "--key", "reviewer1")
+    ask = ["feed", "receipt", spill["feed"], "--to", "out", "--purpose", "p", "--key", "auditor"]
+    released = shop.decide("approve", shop.run(*ask))
+    assert b"zqsecret" in (shop.root / "outbox/out/out-000001.csv").read_bytes()
+    waiting = shop.run(*ask)
+    if remedy == "purge":
+        purge(shop, spill)
+    else:
+        approve_twice(shop, shop.run("erase", "sales.orders", "--where", "note=zqsecret", *BY_AUDITOR))
+    assert [shop.run("show", receipt["id"])["state"] for receipt in (released, waiting)] == ["released", "withdrawn"]
+    shop.run(*ask)
+    assert files_with(shop, b"zqsecret") == []
+
+
+def serve_until_there_are_exports(shop, count):
     command = [BINARY, "serve", "--listen", "127.0.0.1:0"]
     workers = [subprocess.Popen(command, cwd=shop.root) for _ in range(2)]
     try:
         deadline = time.monotonic() + 120
-        while not shop.run("list", "--kind", "export"):
+        while len(shop.run("list", "--kind", "export")) < count:
             assert time.monotonic() < deadline
     finally:
         for worker in workers:
             worker.terminate()
             worker.wait()
-    (request,) = shop.run("list", "--kind", "export")
+    return shop.run("list", "--kind", "export")
+
+
+def test_a_schedule_asks_once_for_the_last_period_and_again_if_a_purge_withdraws_that(shop):
+    shop.metrics["reports"][0]["schedule"] = {"requester": "analyst", "after": "0s"}
+    declare(shop)
+    spill = shop.send(csv("id,amount,note,day", "1000,1,a,2025-03-15"), name="spill.csv")
+    shop.decide("approve", spill)
+    last_month = f"{datetime.now(UTC).replace(day=1) - timedelta(days=1):%Y-%m}"
+    (request,) = serve_until_there_are_exports(shop, 1)
     assert (request["by"], request["state"]) == ("analyst", "pending")
     assert request["export"]["report"]["period"] == last_month and request["export"]["report"]["is_scheduled"]
     assert shop.run("report", "list")[0]["last_run"]["id"] == request["id"]
+
+    purge(shop, spill)
+    assert [request["state"] for request in serve_until_there_are_exports(shop, 2)] == ["withdrawn", "pending"]
 
 
 @pytest.mark.parametrize(
@@ -207,6 +250,7 @@ def test_a_schedule_asks_once_for_the_last_period(shop):
         ({"destination": "oot"}, "did you mean `out`"),
         ({"tables": [{"name": "t", "metrics": ["summ"]}]}, "did you mean `sum`"),
         ({"tables": [{"name": "a.b", "metrics": ["n"]}]}, "cannot be a name"),
+        ({"schedule": {"requester": "reviewer1", "after": "5d"}}, "not among the site's analysts"),
         ({"period": "fortnight"}, "not one of day, week, month"),
     ],
 )

@@ -191,7 +191,7 @@ fn message_for_sender(
         let labelled = gate.contents(session, request)?.remark(annex);
         message = sight.reveal_annex(session, labelled)?;
     }
-    Ok(message.unwrap_or_else(|| "a reviewer rejected it, and left no message".to_owned()))
+    Ok(message.unwrap_or_else(|| "a reviewer rejected it".to_owned()))
 }
 
 fn gap_row([first, last]: [u64; 2]) -> [String; 6] {

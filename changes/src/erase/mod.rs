@@ -118,6 +118,9 @@ fn erase_deliveries(
             erase_samples_of(changer, id, request.id)?;
         }
         if has_key {
+            changer
+                .exporter
+                .erase_messages_to_sender(&delivery, request.id)?;
             erase_originals_of(changer, &delivery, &change.deliveries, &holders, request.id)?;
         }
     }

@@ -30,6 +30,9 @@ pub(crate) fn erase_delivery(
     }
 
     let delivery = changer.ledger.read()?.request(id)?;
+    changer
+        .exporter
+        .erase_messages_to_sender(&delivery, purge_id)?;
     if delivery.state != State::Purged {
         record_erasure(changer, &delivery, all_purged, purge_id)?;
     }

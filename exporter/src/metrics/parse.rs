@@ -6,7 +6,7 @@ use std::time::Duration;
 use icelock_base::{Error, Result, text};
 use icelock_site::yaml::Node;
 use icelock_site::{Site, Source};
-use icelock_trust::Label;
+use icelock_trust::{Label, Role};
 
 use super::disclosure::parse_number;
 use super::{
@@ -253,7 +253,12 @@ pub(super) fn require_known_names(source: &Source, site: &Site) -> Result<()> {
             &destinations,
         )?;
         if let Some(schedule) = report.get("schedule") {
-            require_known(schedule.require("requester")?, "people", &people)?;
+            let analysts = site
+                .people
+                .iter()
+                .filter(|(_, person)| person.is(Role::Analyst));
+            let analysts = Vec::from_iter(analysts.map(|(name, _)| name.as_str()));
+            require_known(schedule.require("requester")?, "analysts", &analysts)?;
         }
     }
     Ok(())

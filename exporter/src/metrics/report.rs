@@ -89,8 +89,12 @@ impl SavedReport {
 
         let mut filters = report.tables.iter().flat_map(|table| &table.filters);
         if !filters.any(|filter| filter.contains('{')) {
-            return Err(node.error(format!("no filter of the report {} depends on its period", report.name))
-                .hint(r#"add one under `where`, such as "month={period}" or "departed.month={first_day}""#));
+            let problem = format!(
+                "no filter of the report {} depends on its period",
+                report.name
+            );
+            let hint = r#"add one under `where`, such as "departed.month={first_day}""#;
+            return Err(node.error(problem).hint(hint));
         }
         Ok(report)
     }

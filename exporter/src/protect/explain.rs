@@ -68,7 +68,9 @@ impl<'a> Explainer<'a> {
                     .push(&metric.name);
             }
         }
-        let (first_reason, _) = metrics_by_reason.first_key_value()?;
+        let first_reason = outcomes
+            .iter()
+            .find_map(|outcome| self.reason_for(outcome))?;
 
         if outcomes.iter().any(FigureOutcome::is_released) {
             for (reason, metrics) in &metrics_by_reason {
@@ -80,10 +82,10 @@ impl<'a> Explainer<'a> {
                 *self.counts.entry(key).or_default() += metrics.len() as u64;
             }
         } else {
-            // A cell that is withheld whole is counted once, under its first reason.
+            // A cell that is withheld whole is counted once, under the reason for its first figure.
             let Reason {
                 category, cause, ..
-            } = first_reason;
+            } = &first_reason;
             let key = WarningKey {
                 category: *category,
                 cause: cause.clone(),

@@ -126,7 +126,13 @@ fn object_name(path: &str) -> String {
         .rsplit('/')
         .filter(|part| !part.starts_with("part-") && !part.contains('='))
     {
-        let stem = part.split('.').next().unwrap_or_default().to_lowercase();
+        let stem = match Vec::from_iter(part.split('.'))[..] {
+            // The tables of another site's report are named like `partner-000007.wards.csv`.
+            [release, table, "csv"] if is_numbered(release) => table,
+            [stem, ..] => stem,
+            [] => part,
+        }
+        .to_lowercase();
         let words = Vec::from_iter(
             stem.split(|c: char| !c.is_alphabetic())
                 .filter(|word| !word.is_empty()),
@@ -136,6 +142,11 @@ fn object_name(path: &str) -> String {
         }
     }
     "rows".to_owned()
+}
+
+fn is_numbered(name: &str) -> bool {
+    name.rsplit_once('-')
+        .is_some_and(|(_, number)| number.len() == 6 && number.parse::<u32>().is_ok())
 }
 
 fn contract_yaml(name: &str, objects: &[(String, Draft)]) -> String {

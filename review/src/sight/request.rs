@@ -151,15 +151,23 @@ impl Contents<'_> {
         sight: &Sight<'_>,
         session: &mut Session<'_>,
     ) -> Result<Option<(String, String)>> {
-        let marking = match self.request.id.kind {
-            Kind::Change => self.whole_change_marking(),
-            Kind::Import | Kind::Export => self.names_marking(),
-        };
         let Some(digest) = self.request.digest else {
             return Ok(None);
         };
         let salt_and_text = session.annex_text(&digest)?;
-        Ok(sight.reveal(marking.attach_to(salt_and_text)))
+        Ok(sight.reveal(self.dossier_marking().attach_to(salt_and_text)))
+    }
+
+    /// Returns whether the viewer may see the dossier, without which there is no evidence.
+    pub fn shows_dossier(&self, sight: &Sight<'_>) -> bool {
+        sight.may_see(&self.dossier_marking())
+    }
+
+    fn dossier_marking(&self) -> Marking {
+        match self.request.id.kind {
+            Kind::Change => self.whole_change_marking(),
+            Kind::Import | Kind::Export => self.names_marking(),
+        }
     }
 
     /// Returns the marking for values from the columns of the request's table that are not

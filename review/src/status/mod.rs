@@ -21,6 +21,10 @@ use crate::{Gate, Viewer};
 /// The states in which a delivery has come, and its rows have not stayed.
 const TURNED_AWAY: [State; 3] = [State::Rejected, State::Retracted, State::Purged];
 
+/// A refused number that lies further than this beyond a feed's highest is taken to be mistyped,
+/// once a later delivery has passed.
+const FAR_AHEAD: u64 = 10;
+
 /// The health of one feed.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct FeedStatus {
@@ -45,7 +49,8 @@ pub struct FeedStatus {
     pub quarantined: Vec<Refusal>,
     /// The number of further such deliveries, beyond the ten that are listed.
     pub more_quarantined: usize,
-    /// The newest quarantined deliveries that belong to no feed, and may have been meant for this one.
+    /// The newest quarantined deliveries that belong to no feed, and may have been meant for this
+    /// one.
     pub unattributed: Vec<Refusal>,
     /// The number of further such deliveries.
     pub more_unattributed: usize,
@@ -143,11 +148,17 @@ fn feed_status(
     let session = &mut gate.ledger().read()?;
     let taken = session.sequences(&feed.name)?;
     let deliveries = relevant_deliveries(session, feed)?;
-    let missing = gaps(&taken, highest_sequence(session, &deliveries, &taken)?);
+    let highest = highest_sequence(session, &deliveries, &taken)?;
+    let missing = gaps(&taken, highest);
     let last_passed = deliveries.iter().rfind(|delivery| has_passed(delivery));
+    let was_mistyped = |delivery: &Request| {
+        delivery.sequence() > Some(highest.saturating_add(FAR_AHEAD))
+            && last_passed.is_some_and(|last| last.id > delivery.id)
+    };
     let due_at = last_passed.and_then(|last| next_delivery_due(gate, feed, last));
 
-    let quarantined = refusals::unresolved(&deliveries, &taken);
+    let mut quarantined = refusals::unresolved(&deliveries, &taken);
+    quarantined.retain(|delivery| !was_mistyped(delivery));
     let before_first_gap = match missing.first() {
         Some([first, _]) => session
             .requests(&RequestFilter::with_sequence(&feed.name, first - 1))?
@@ -174,6 +185,7 @@ fn feed_status(
     let arriving = briefs(&|delivery| delivery.state == State::Checking)?;
     let unreplaced = briefs(&|delivery| {
         TURNED_AWAY.contains(&delivery.state)
+            && !was_mistyped(delivery)
             && delivery
                 .sequence()
                 .is_some_and(|sequence| !taken.contains(&sequence))

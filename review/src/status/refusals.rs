@@ -14,12 +14,12 @@ use crate::sight::Sight;
 /// The most quarantined deliveries of each sort that a feed's status lists.
 const MOST_LISTED: usize = 10;
 
-/// A feed without sequence numbers cannot show that nothing is missing, so a refusal that may be its
-/// own is listed for this long.
+/// A feed without sequence numbers cannot show that nothing is missing, so a refusal that may be
+/// its own is listed for this long.
 const TIME_WITHOUT_NUMBERS: TimeDelta = TimeDelta::days(30);
 
-/// Returns the newest quarantined delivery of each sequence number that is not in `taken`, and those
-/// that have no number. The newest comes first.
+/// Returns the newest quarantined delivery of each sequence number that is not in `taken`, and
+/// those that have no number. The newest comes first.
 pub(super) fn unresolved<'r>(deliveries: &'r [Request], taken: &BTreeSet<u64>) -> Vec<&'r Request> {
     let mut seen = BTreeSet::new();
     let quarantined = deliveries
@@ -36,8 +36,8 @@ pub(super) fn unresolved<'r>(deliveries: &'r [Request], taken: &BTreeSet<u64>) -
 }
 
 /// Returns the quarantined deliveries whose feed is not known, newest first. That is so if the
-/// signature is lost or unknown, or if the manifest names no feed of this site. Those that have come
-/// again with a feed are left out.
+/// signature is lost or unknown, or if the manifest names no feed of this site. Those that have
+/// come again with a feed are left out.
 pub(super) fn without_feed(session: &mut Session<'_>) -> Result<Vec<Request>> {
     let filter = RequestFilter {
         kind: Some(Kind::Import),
@@ -66,8 +66,8 @@ pub(super) fn without_feed(session: &mut Session<'_>) -> Result<Vec<Request>> {
     Ok(strays)
 }
 
-/// Returns whether a delivery without a feed may have been meant for this one. `last_complete` is the
-/// feed's newest delivery that passed, before any missing number.
+/// Returns whether a delivery without a feed may have been meant for this one. `last_complete` is
+/// the feed's newest delivery that passed, before any missing number.
 pub(super) fn may_be_of(
     site: &Site,
     feed: &Feed,

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use icelock_base::{Result, text};
-use icelock_exporter::{Exporter, PastRun, ReportTable, Sheet};
+use icelock_exporter::{Exporter, ReportTable, Sheet};
 use icelock_ledger::{Request, RequestId, Session, State};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -60,15 +60,9 @@ pub(super) fn since_last_release(
             && past.request.state == State::Released
             && sight.viewer.sees_request(gate.site(), &past.request)
     });
-    // Periods of one length sort as their names do. A run that is repeated for an earlier period is
-    // compared with what came before that.
-    let nearness = |past: &PastRun| {
-        (
-            past.run.period <= report.run.period,
-            past.run.period.clone(),
-        )
-    };
-    let Some(last) = runs.into_iter().max_by_key(nearness) else {
+    // Periods of one length sort as their names do.
+    runs.retain(|past| past.run.period <= report.run.period);
+    let Some(last) = runs.into_iter().max_by_key(|past| past.run.period.clone()) else {
         return Ok(None);
     };
 

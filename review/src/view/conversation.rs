@@ -48,7 +48,8 @@ pub(super) fn comments(
     let request = &contents.request;
     // A quarantined delivery can come to its reviewers yet.
     let may_review_later = request.state == State::Quarantined
-        && matches!(viewer, Viewer::Person(person) if person.is(Role::Reviewer) || !person.lent.is_empty());
+        && matches!(viewer, Viewer::Person(person)
+            if person.is(Role::Reviewer) || !person.lent.is_empty());
     let is_blind = (may_review_later || has_yet_to_decide(viewer, request, history))
         && !viewer.is_author_of(request);
 

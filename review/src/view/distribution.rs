@@ -81,8 +81,8 @@ impl UsualDistribution {
             return None;
         }
 
-        // A change of unit in some of the rows hardly moves a wide distribution, but it brings values
-        // that the feed has never had.
+        // A change of unit in some of the rows hardly moves a wide distribution, but it brings
+        // values that the feed has never had.
         let by_chance = self
             .earlier
             .iter()
@@ -94,7 +94,8 @@ impl UsualDistribution {
             && share > LEAST_UNKNOWN_SHARE.max(noise) + 2.0 * usual_share
         {
             return Some(format!(
-                "{name} has values in {:.0}% of rows that the earlier deliveries lack, and usually in {:.0}%",
+                "{name} has values in {:.0}% of rows that the earlier deliveries lack, and \
+                 usually in {:.0}%",
                 share * 100.0,
                 usual_share * 100.0
             ));
@@ -168,8 +169,8 @@ impl Distribution {
         others.map(|other| self.distance(other)).fold(1.0, f64::min)
     }
 
-    /// Returns the least share of rows that would have to change to make the two alike. For numbers,
-    /// that is the Kolmogorov-Smirnov distance, and for codes the total variation.
+    /// Returns the least share of rows that would have to change to make the two alike. For
+    /// numbers, that is the Kolmogorov-Smirnov distance, and for codes the total variation.
     fn distance(&self, other: &Self) -> f64 {
         match (self, other) {
             (Self::Numbers(own), Self::Numbers(theirs)) => own.distance(theirs),

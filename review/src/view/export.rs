@@ -59,7 +59,8 @@ pub struct ExportView {
     /// The earlier requests because of which cells are withheld.
     #[serde(default)]
     pub costs: Vec<Cost>,
-    /// The newest releases of any of the same metrics that were asked for, and left, before this one.
+    /// The newest releases of any of the same metrics that were asked for, and left, before this
+    /// one.
     pub earlier: Vec<EarlierRelease>,
     /// Whether there are older ones than those.
     #[serde(default)]
@@ -129,7 +130,8 @@ impl ExportView {
         } in &self.costs
         {
             let remedy = if *was_pending {
-                " It was waiting for review. If it is withdrawn or rejected, asking again may free them."
+                " It was waiting for review. If it is withdrawn or rejected, asking again may free \
+                 them."
             } else {
                 ""
             };
@@ -139,9 +141,13 @@ impl ExportView {
             ));
         }
         match self.narrowest_interval {
- Some([low, high]) if low == high => notes.push(format!("Earlier releases already leave a small count only the value {low}, for someone who holds them all and knows which groups have rows.")),
- Some([low, high]) => notes.push(format!(
-                "The narrowest interval left for a small count is {low} to {high}, for someone who holds every release and knows which groups have rows."
+            Some([low, high]) if low == high => notes.push(format!(
+                "Earlier releases already leave a small count only the value {low}, for someone \
+                 who holds them all and knows which groups have rows."
+            )),
+            Some([low, high]) => notes.push(format!(
+                "The narrowest interval left for a small count is {low} to {high}, for someone \
+                 who holds every release and knows which groups have rows."
             )),
             None => {}
         }
@@ -162,7 +168,11 @@ impl QueryText {
                 .iter()
                 .map(|dimension| dimension.name.clone())
                 .collect(),
-            filters: question.filters.iter().map(ToString::to_string).collect(),
+            filters: question
+                .shared_filters()
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
         }
     }
 }
@@ -283,8 +293,8 @@ pub(super) fn further_sheets(
         .collect())
 }
 
-/// Lists the releases of any of the same metrics from the same table that the viewer may see, newest
-/// first.
+/// Lists the releases of any of the same metrics from the same table that the viewer may see,
+/// newest first.
 fn add_other_releases(
     gate: &Gate,
     session: &mut Session<'_>,

@@ -49,6 +49,9 @@ pub struct RequestView {
 /// The parts of a request's view that depend on its kind and on the viewer.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Details {
+    /// Whether the request has been checked, and the viewer is cleared for what its evidence shows.
+    #[serde(skip)]
+    pub has_evidence: bool,
     pub feed: Option<String>,
     pub sequence: Option<u64>,
     /// The date that the feed's `match` took from the delivery's name.
@@ -302,7 +305,7 @@ impl RequestView {
         let Some(export) = &self.export else {
             return String::new();
         };
-        if export.filters.is_empty() || export.report.is_some() {
+        if export.filters.is_empty() {
             return text::clipped(&export.purpose);
         }
         format!(

@@ -185,6 +185,8 @@ pub(super) fn build_view(
         details.timeline = timeline(session, &sight, &contents, history)?;
     }
 
+    details.has_evidence = request.digest.is_some() && contents.shows_dossier(&sight);
+
     // The banner is read last, when it covers everything that has been revealed.
     let banner = sight.banner();
     if request.label.is_some() || !banner.is_lowest() {
@@ -318,7 +320,8 @@ fn mark_lapsed_approvals(request: &Request, history: &[Recorded], details: &mut 
         }
         (None, _) => return,
     };
-    // Someone whose first approval stopped counting may have given another, so the newest comes first.
+    // Someone whose first approval stopped counting may have given another, so the newest comes
+    // first.
     for decision in details
         .decisions
         .iter_mut()

@@ -146,8 +146,8 @@ pub fn lift_hold(call: &HttpCall<'_>) -> Result<Response> {
     })
 }
 
-/// Takes the conditions of a trace. They stay in the session, so that no value gets into a browser's
-/// history.
+/// Takes the conditions of a trace. They stay in the session, so that no value gets into a
+/// browser's history.
 pub fn begin_trace(call: &HttpCall<'_>) -> Result<Response> {
     call.gate.require_auditor(call.viewer()?, "trace")?;
     submit(call, "/trace", |_| {

@@ -2,7 +2,8 @@
 //!
 //! Every POST is answered with a redirect, so that Back and a reload only ever fetch a page. The
 //! session remembers its last forms. A form that comes a second time, as after a double click, is
-//! sent where the first one went. A form that failed is shown again as it was typed, with its error.
+//! sent where the first one went. A form that failed is shown again as it was typed, with its
+//! error.
 
 use std::cell::Cell;
 use std::collections::VecDeque;

@@ -50,6 +50,14 @@ pub fn percent(share: &f64) -> String {
 
 /// Returns the text with its first letter in upper case.
 pub fn capitalise(text: &str) -> String {
+    // A first word with a dot or an underscore is a name, such as a table's.
+    if text
+        .split(' ')
+        .next()
+        .is_some_and(|word| word.trim_end_matches('.').contains(['.', '_']))
+    {
+        return text.to_owned();
+    }
     let mut letters = text.chars();
     match letters.next() {
         Some(first) => first.to_uppercase().chain(letters).collect(),

@@ -130,12 +130,12 @@ pub fn posts() -> Vec<(&'static str, String)> {
     ]
 }
 
-/// The requests on which each of the [`forms`] is sent: a pending delivery, a quarantined one, and a
-/// pending export.
+/// The requests on which each of the [`forms`] is sent: a pending delivery, a quarantined one, and
+/// a pending export.
 pub const FORM_REQUESTS: [&str; 3] = ["I-4", "I-10", "E-2"];
 
-/// Returns the forms of a request's page whose answer is that page, which is fetched for every request
-/// anyway.
+/// Returns the forms of a request's page whose answer is that page, which is fetched for every
+/// request anyway.
 pub fn forms() -> Vec<(&'static str, String)> {
     let digest = format!("sha256:{}", "0".repeat(64));
     vec![
