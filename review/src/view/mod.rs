@@ -1,6 +1,7 @@
 //! Builds views of requests, each with only what one viewer may see. These types are also the JSON
 //! that programs read.
 
+mod batch;
 mod change;
 mod comparison;
 mod conversation;
@@ -23,14 +24,13 @@ use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::batch::{Batch, Choice, clean_batch};
 pub use self::change::ChangeView;
 pub use self::comparison::Comparison;
 pub use self::conversation::CommentView;
 pub use self::delivery::{RejectedRowView, TablePart};
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
-pub use self::listing::{
-    Batch, Choice, Page, Queue, RequestQuery, Waiting, clean_batch, list_requests, review_queue,
-};
+pub use self::listing::{Page, Queue, RequestQuery, Waiting, list_requests, review_queue};
 pub use self::profile::{Bar, ColumnView, ProfileView, Usual};
 pub(crate) use self::request::THE_REQUEST;
 pub use self::request::{request_summary, show_request, summary_or_state};
