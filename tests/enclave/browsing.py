@@ -129,4 +129,5 @@ def send_twice(page, name):
     cookies = "; ".join(f"{cookie['name']}={cookie['value']}" for cookie in page.context.cookies())
     target = action.replace("localhost", "127.0.0.1")
     assert page.request.post(target, data=body, headers=headers | {"cookie": cookies}, max_redirects=0).status == 303
-    button.click()
+    with page.expect_navigation():
+        button.click()

@@ -86,7 +86,8 @@ def decide(page, verdict, reason):
 def tab_to(page, text):
     for _ in range(60):
         page.keyboard.press("Tab")
-        if page.evaluate("(document.activeElement.labels?.[0] ?? document.activeElement).textContent") == text:
+        name = page.evaluate("(document.activeElement.labels?.[0] ?? document.activeElement).textContent")
+        if name.strip() == text:
             return
     raise AssertionError(f"the keyboard does not reach {text}")
 

@@ -186,13 +186,20 @@ def test_a_short_key_takes_nothing_from_the_files_and_queries_that_only_resemble
     assert lake.sql(IDS) == [(1,), (3,), (12,)]
 
 
+def has_child(process):
+    try:
+        return any(path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/children"))
+    except (FileNotFoundError, ProcessLookupError):
+        # A thread has ended since it was listed.
+        return False
+
+
 def test_a_query_that_began_before_an_erasure_gives_no_rows_after_it(lake):
     erasure = lake.start().ask(*ERASE)
     slow = "SELECT card, (SELECT sum(value % 7) FROM range(30000000)) FROM orders"
     command = [BINARY, "sql", slow, "--key", "ana"]
     with subprocess.Popen(command, cwd=lake.root, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as query:
-        children = Path(f"/proc/{query.pid}/task")
-        while not any(path.read_text() for path in children.glob("*/children")):
+        while not has_child(query):
             assert query.poll() is None
         # The query's process goes on to its end, while the one that would record the answer is held.
         query.send_signal(signal.SIGSTOP)
