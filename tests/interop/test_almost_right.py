@@ -207,7 +207,7 @@ def test_a_reviewer_reopens_a_rejection(gate):
     assert (again["state"], again["approvals"]["given"]) == ("pending", [])
     assert "reviewer2 has reopened it" in messages(again, "warning")
     shown = gate.text("show", request["id"], "--key", "reviewer2")
-    assert "reviewer2  it was right after all" in shown and "reject  as agreed" in shown
+    assert "reviewer2  it was right after all" in shown and "reject (lapsed)  as agreed" in shown
     gate.approve(again)
     assert len(gate.rows()) == 3
     gate.evidence(request)
