@@ -130,7 +130,7 @@ pub const MARKERS: [Marker; 45] = [
     Marker::new(
         "zq_unknown_signer",
         RESTRICTED,
-        REVIEWERS_AND_AUDITORS,
+        OPERATORS_REVIEWERS_AND_AUDITORS,
         Kind::Name,
     ),
     Marker::new("zq_stray", RESTRICTED, AUDITORS, Kind::Name),
@@ -227,6 +227,9 @@ const PUBLISHED: [(&str, usize); 7] = [
     ("zq_withheld", RESTRICTED),
 ];
 
+/// The markers in messages on a request, each with the requester, who reads it whatever their role.
+const ADDRESSED: [(&str, &str); 1] = [("zq_question", "analyst2")];
+
 impl Marker {
     const fn new(
         word: &'static str,
@@ -253,7 +256,8 @@ impl Marker {
                 .iter()
                 .any(|(word, level)| *word == self.word && viewer.level >= *level);
         }
-        viewer.level >= self.level && self.roles.contains(&viewer.role)
+        let is_addressed = ADDRESSED.contains(&(self.word, &viewer.name()));
+        viewer.level >= self.level && (self.roles.contains(&viewer.role) || is_addressed)
     }
 }
 
