@@ -24,6 +24,15 @@ impl Budget {
         Ok(())
     }
 
+    /// Lets `work` spend at most one part in `parts` of what is left, and charges for what it spent.
+    pub fn with_share<T>(&mut self, parts: u64, work: impl FnOnce(&mut Self) -> T) -> T {
+        let mut share = Self(self.0 / parts);
+        self.0 -= share.0;
+        let result = work(&mut share);
+        self.0 += share.0;
+        result
+    }
+
     /// Charges for keeping this many numbers in memory.
     pub fn spend_on_memory(&mut self, numbers: usize) -> Result<(), TooLarge> {
         self.spend(numbers.saturating_mul(STEPS_PER_STORED_NUMBER as usize))

@@ -7,7 +7,7 @@ use crate::matrix::Matrix;
 use crate::span::{Probe, Span};
 use crate::threats::{self, Threat, ThreatReport};
 use crate::timeline::{History, Timelines};
-use crate::{Bounds, Breach, Budget, Problem, TooLarge, bounds};
+use crate::{Bounds, Breach, Budget, Problem, Scope, TooLarge, bounds};
 
 /// The answer to a [`Problem`].
 pub struct Outcome {
@@ -17,10 +17,13 @@ pub struct Outcome {
     /// nothing.
     pub exposed: Vec<Breach>,
     /// The lowest and the highest possible value of the small count that has the fewest left. It is
-    /// `None` if each keeps more than [`WIDE_INTERVAL`](crate::WIDE_INTERVAL).
+    /// `None` if each keeps more than [`WIDE_INTERVAL`](crate::WIDE_INTERVAL), or if the scope of
+    /// the check was not whole.
     pub narrowest: Option<[u64; 2]>,
     /// Whether the earlier releases pin a small count by themselves.
     pub was_any_pinned: bool,
+    /// How much the check of the bounds has taken into account.
+    pub bounds_scope: Scope,
 }
 
 /// Whether one requested cell may be released.
@@ -120,6 +123,7 @@ pub fn choose_cells_to_withhold(
         exposed,
         narrowest: bounded.narrowest,
         was_any_pinned: bounded.was_any_pinned,
+        bounds_scope: bounded.scope,
     })
 }
 

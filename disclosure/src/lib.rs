@@ -36,7 +36,7 @@ mod tests;
 mod threats;
 mod timeline;
 
-pub use bounds::{Bounds, WIDE_INTERVAL};
+pub use bounds::{Bounds, Scope, WIDE_INTERVAL};
 pub use budget::{Budget, TooLarge};
 pub use choose::{CellVerdict, Outcome, choose_cells_to_withhold};
 pub use rules::{Breach, Contributions, Counted, Dominance, Judge, MOST_DOMINANT, Rules};

@@ -420,6 +420,16 @@ fn outcome_with_bounds(
     withheld: &[Groups],
     requested: &[Groups],
 ) -> Outcome {
+    outcome_within(u64::MAX, rows, released, withheld, requested).unwrap()
+}
+
+fn outcome_within(
+    steps: u64,
+    rows: &[u64],
+    released: &[Groups],
+    withheld: &[Groups],
+    requested: &[Groups],
+) -> Result<Outcome, crate::TooLarge> {
     let shares = counted(rows);
     let routes = Vec::from_iter(0..rows.len() as u32);
     let cell = |set: usize| Cell {
@@ -447,7 +457,7 @@ fn outcome_with_bounds(
             .collect(),
         bounds: crate::Bounds::CheckedAndMeasured,
     };
-    choose_cells_to_withhold(&problem, &mut Budget::of(u64::MAX)).unwrap()
+    choose_cells_to_withhold(&problem, &mut Budget::of(steps))
 }
 
 #[test]
@@ -492,4 +502,28 @@ fn bounds_from_two_releases_are_combined() {
             reveals
         }]
     );
+}
+
+#[test]
+fn a_check_that_outgrows_its_budget_covers_fewer_releases_and_says_so() {
+    let released = Vec::from_iter((1..40).map(|ten| Vec::from_iter(ten * 10..ten * 10 + 20)));
+    let parts = Vec::from_iter((0..10).map(|route| vec![route]));
+    let total = [Vec::from_iter(0..10)];
+
+    let mut scopes = Vec::new();
+    for steps in (10..40).rev().map(|power| 1 << power) {
+        let Ok(outcome) = outcome_within(steps, &[1; 410], &released, &parts, &total) else {
+            continue;
+        };
+        assert!(matches!(
+            outcome.verdicts[..],
+            [CellVerdict::Withheld {
+                reveals: Breach::Pinned { rows: 1 },
+                ..
+            }]
+        ));
+        scopes.push(outcome.bounds_scope);
+    }
+    assert_eq!(scopes.first(), Some(&crate::Scope::Whole));
+    assert!(matches!(scopes.last(), Some(crate::Scope::Newest { .. })));
 }

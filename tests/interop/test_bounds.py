@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from flight_year import month, send, start, with_dimensions
+from partner_site import messages
 from scipy.optimize import linprog
 from scipy.sparse import csr_array
 
@@ -94,3 +95,17 @@ def test_no_small_count_is_pinned_and_most_safe_cells_leave(site, groupings):
 def test_the_same_recipient_succeeds_if_each_export_is_forgotten(site):
     recipient, _ = attack(site, GROUPINGS["routes"], forgetting=True)
     assert any(low == high for low, high in recipient.intervals(ROUTES))
+
+
+def test_a_memory_too_large_for_the_full_check_blocks_nothing_and_reviewers_are_told(site):
+    start(site)
+    with (site.root / "icelock.toml").open("a") as settings:
+        settings.write("\n[exports]\nmax_steps = 20_000_000\n")
+    site.decide("approve", send(site, month(1)))
+    first = site.ask("flights", "--by", "carrier")
+    assert "too large" not in messages(first, "warning")
+    site.ask("flights", "--by", "dest,origin")
+    last = site.ask("flights", "--by", "dest,part_of_day")
+    assert last["state"] == "pending" and last["export"]["result"]["rows"]
+    assert "too large for a full check of the bounds" in messages(last, "warning")
+    assert last["export"]["narrowest_interval"] is None

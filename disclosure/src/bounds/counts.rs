@@ -2,11 +2,16 @@
 
 use std::collections::HashSet;
 
+use super::Scope;
 use crate::Problem;
 use crate::budget::{Budget, TooLarge};
 use crate::field::FieldElement;
 use crate::rules::Breach;
 use crate::timeline::{History, Timelines};
+
+/// What a count that no one asked for is charged when it is listed. Their number grows fastest, and
+/// paying ahead lets a check that cannot fit its budget give up before it has solved anything.
+const STEPS_PER_UNASKED_COUNT: usize = 50_000;
 
 /// A set of groups that has too few units.
 pub struct SmallCount {
@@ -34,11 +39,12 @@ struct Listing<'a> {
 }
 
 /// Returns each distinct small count that has not been released: the cells that were asked for, and
-/// those that any choice of the dimensions would give in the requested snapshot.
+/// in the whole scope those that any choice of the dimensions would give in the requested snapshot.
 pub fn find(
     problem: &Problem<'_>,
     history: &History<'_>,
     timelines: &Timelines<'_>,
+    scope: Scope,
     budget: &mut Budget,
 ) -> Result<Vec<SmallCount>, TooLarge> {
     let fingerprints = Vec::from_iter(problem.rows.iter().map(|_| FieldElement::random()));
@@ -66,7 +72,9 @@ pub fn find(
         }
     }
 
-    if let Some(cell) = problem.requested.first() {
+    if scope == Scope::Whole
+        && let Some(cell) = problem.requested.first()
+    {
         let mut groups = Vec::from_iter(0..problem.rows.len() as u32);
         groups.retain(|group| history.is_present(*group, cell.snapshot));
         let mut is_small = vec![false; problem.rows.len()];
@@ -88,6 +96,9 @@ impl Listing<'_> {
         if self.seen.insert(fingerprint) && self.is_small(&groups)? {
             let groups = Vec::from_iter(groups());
             self.budget.spend_on_memory(groups.len())?;
+            if asked == Asked::Never {
+                self.budget.spend(STEPS_PER_UNASKED_COUNT)?;
+            }
             let rows = groups
                 .iter()
                 .map(|group| self.problem.rows[*group as usize])

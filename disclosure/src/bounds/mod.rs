@@ -7,14 +7,16 @@
 
 mod counts;
 mod near;
+mod scope;
 mod solve;
 mod system;
 
 use std::collections::{BTreeSet, HashMap};
 
 use self::counts::{Asked, SmallCount};
+pub use self::scope::Scope;
 use self::solve::{Leeway, Wanted};
-use self::system::{Equation, System, Target};
+use self::system::System;
 use crate::Problem;
 use crate::budget::{Budget, TooLarge};
 use crate::choose::CellVerdict;
@@ -24,6 +26,12 @@ use crate::timeline::{History, Timelines};
 
 /// A count that keeps more possible values than this is not worth telling the reviewers about.
 pub const WIDE_INTERVAL: u64 = 10;
+
+/// One attempt may spend one of this many shares of the budget. By default that is a few seconds.
+const SHARES: u64 = 40;
+
+/// The numbers of releases that are tried in turn, if all of them are too many.
+const FEWER_RELEASES: [usize; 2] = [8, 2];
 
 /// What is done about the bounds on small counts. They exist only where the cells are counts of
 /// rows, which are whole numbers and never negative.
@@ -46,10 +54,24 @@ pub struct Bounded {
     pub narrowest: Option<[u64; 2]>,
     /// Whether the earlier releases pin a small count by themselves.
     pub was_any_pinned: bool,
+    pub scope: Scope,
+}
+
+/// A check whose withholding is done.
+struct Checked {
+    bounded: Bounded,
+    counts: Vec<SmallCount>,
+    /// The parts of the system that the request touches.
+    parts: Vec<System>,
+    /// The counts that the earlier releases pin by themselves.
+    pinned_already: BTreeSet<usize>,
 }
 
 /// Withholds requested cells until each small count can have at least two values, unless the
 /// earlier releases alone leave it only one.
+///
+/// The programs outgrow any budget long before the exact check does. So that they never block a
+/// table, a check that does not fit its share of the budget is repeated with fewer releases.
 pub fn withhold(
     problem: &Problem<'_>,
     history: &History<'_>,
@@ -57,14 +79,51 @@ pub fn withhold(
     matrix: &mut Matrix,
     budget: &mut Budget,
 ) -> Result<Bounded, TooLarge> {
-    let mut bounded = Bounded::default();
-    let counts = counts::find(problem, history, timelines, budget)?;
+    let new_rows = matrix.new_rows();
+    let mut attempt = |scope: Scope, budget: &mut Budget| {
+        for row in &new_rows {
+            matrix.rows[*row as usize].verdict = CellVerdict::New;
+        }
+        check(problem, history, timelines, scope, matrix, budget)
+    };
+
+    if let Ok(checked) = budget.with_share(SHARES, |share| attempt(Scope::Whole, share)) {
+        return match problem.bounds {
+            Bounds::CheckedAndMeasured => measure(checked, budget),
+            _ => Ok(checked.bounded),
+        };
+    }
+    // An interval that was measured against some of the releases would look wider than it is.
+    for releases in FEWER_RELEASES {
+        let scope = Scope::Newest { releases };
+        if let Ok(checked) = budget.with_share(SHARES, |share| attempt(scope, share)) {
+            return Ok(checked.bounded);
+        }
+    }
+    Ok(attempt(Scope::Newest { releases: 0 }, budget)?.bounded)
+}
+
+fn check(
+    problem: &Problem<'_>,
+    history: &History<'_>,
+    timelines: &Timelines<'_>,
+    scope: Scope,
+    matrix: &mut Matrix,
+    budget: &mut Budget,
+) -> Result<Checked, TooLarge> {
+    let mut checked = Checked {
+        bounded: Bounded::default(),
+        counts: counts::find(problem, history, timelines, scope, budget)?,
+        parts: Vec::new(),
+        pinned_already: BTreeSet::new(),
+    };
+    let (bounded, counts) = (&mut checked.bounded, &checked.counts);
+    bounded.scope = scope;
     if counts.is_empty() {
-        return Ok(bounded);
+        return Ok(checked);
     }
 
-    let mut width = WIDE_INTERVAL;
-    for mut part in whole_system(problem, history, matrix, &counts).split() {
+    for mut part in scope.system(problem, history, matrix, counts).split() {
         let has_new_row = part
             .equations
             .iter()
@@ -81,14 +140,27 @@ pub fn withhold(
         let earlier = part.narrowed(&|id| pinned.contains(&id), &|row| !is_new(matrix, row));
         let pinned_already = pinned_targets(&earlier, budget)?;
         for &id in pinned.difference(&pinned_already) {
-            unpin(&mut part, id, counts[id].rows, matrix, &mut bounded, budget)?;
+            unpin(&mut part, id, counts[id].rows, matrix, bounded, budget)?;
         }
 
         bounded.was_any_pinned |= !pinned_already.is_empty();
-        if problem.bounds != Bounds::CheckedAndMeasured {
-            continue;
-        }
+        checked.pinned_already.extend(pinned_already);
+        checked.parts.push(part);
+    }
+    Ok(checked)
+}
 
+/// Finds the narrowest interval that a check has left.
+fn measure(checked: Checked, budget: &mut Budget) -> Result<Bounded, TooLarge> {
+    let Checked {
+        mut bounded,
+        counts,
+        parts,
+        pinned_already,
+    } = checked;
+
+    let mut width = WIDE_INTERVAL;
+    for mut part in parts {
         // Reviewers are told only of cells that they have seen listed as withheld.
         part.targets
             .retain(|target| counts[target.id].asked != Asked::Never);
@@ -193,65 +265,4 @@ fn fewest_that_pin(
 
 fn is_new(matrix: &Matrix, row: usize) -> bool {
     matrix.rows[row].verdict == CellVerdict::New
-}
-
-/// States all that a recipient would know, with a variable for each group.
-fn whole_system(
-    problem: &Problem<'_>,
-    history: &History<'_>,
-    matrix: &Matrix,
-    counts: &[SmallCount],
-) -> System {
-    let mut equations = Vec::new();
-    for (row, cell) in matrix.rows.iter().enumerate() {
-        if cell.release.is_some() || cell.verdict == CellVerdict::New {
-            equations.push(Equation {
-                row,
-                terms: cell.entries.clone(),
-            });
-        }
-    }
-    let targets = counts.iter().enumerate().map(|(id, count)| Target {
-        id,
-        variables: count.groups.clone(),
-    });
-    System {
-        slack: slack_of_groups(problem, history),
-        equations,
-        targets: targets.collect(),
-    }
-}
-
-/// Returns, for each group, how many of its rows a recipient cannot be sure of.
-///
-/// They are sure of one row for each combination of the dimensions, in each snapshot that has any.
-/// Tying that row to one particular group credits them with a little more than they know.
-fn slack_of_groups(problem: &Problem<'_>, history: &History<'_>) -> Vec<u64> {
-    let values_of = |group: u32| {
-        problem
-            .dimensions
-            .iter()
-            .map(move |values| values[group as usize])
-    };
-    let mut groups = Vec::from_iter(0..problem.rows.len() as u32);
-    groups.sort_by(|a, b| {
-        let larger_first = problem.rows[*b as usize].cmp(&problem.rows[*a as usize]);
-        values_of(*a).cmp(values_of(*b)).then(larger_first)
-    });
-
-    let snapshots = problem.presences.first().map_or(0, Vec::len) as u32;
-    let mut slack = problem.rows.to_vec();
-    let mut uncovered = Vec::new();
-    for combination in groups.chunk_by(|a, b| values_of(*a).eq(values_of(*b))) {
-        uncovered.clear();
-        uncovered.extend(0..snapshots);
-        for &group in combination {
-            let before = uncovered.len();
-            uncovered.retain(|snapshot| !history.is_present(group, *snapshot));
-            if uncovered.len() < before {
-                slack[group as usize] = slack[group as usize].saturating_sub(1);
-            }
-        }
-    }
-    slack
 }

@@ -84,6 +84,18 @@ impl System {
         columns
     }
 
+    /// Returns fingerprints like [`Self::columns`], which the targets tell apart too.
+    pub fn classes(&self) -> Vec<FieldElement> {
+        let mut classes = self.columns();
+        for target in &self.targets {
+            let weight = FieldElement::random();
+            for variable in &target.variables {
+                classes[*variable as usize] += weight;
+            }
+        }
+        classes
+    }
+
     /// Returns a system in which these targets can take the same values as here. Variables that
     /// nothing tells apart are merged, and those that cannot move are dropped.
     pub fn simplified(&self, targets: Vec<Target>) -> Self {
@@ -164,14 +176,9 @@ impl System {
         parts
     }
 
-    fn merge_equal_variables(&mut self) {
-        let mut columns = self.columns();
-        for target in &self.targets {
-            let weight = FieldElement::random();
-            for variable in &target.variables {
-                columns[*variable as usize] += weight;
-            }
-        }
+    /// Lets one variable stand for all that nothing tells apart.
+    pub fn merge_equal_variables(&mut self) {
+        let columns = self.classes();
 
         // The first of the equal variables stands for them all.
         let mut numbers = vec![None; columns.len()];

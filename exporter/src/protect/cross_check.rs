@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use icelock_disclosure::{
-    Bounds, Breach, Budget, Cell, CellVerdict, Counted, Judge, Outcome, Problem, TooLarge,
+    Bounds, Breach, Budget, Cell, CellVerdict, Counted, Judge, Outcome, Problem, Scope, TooLarge,
     choose_cells_to_withhold,
 };
 
@@ -35,6 +35,8 @@ pub(super) struct Residue {
     pub exposed: Vec<Breach>,
     /// The bounds on the small count that has the fewest possible values left.
     pub narrowest: Option<[u64; 2]>,
+    /// How much the check of the bounds has taken into account.
+    pub bounds_scope: Scope,
 }
 
 /// What the cells of one problem add up.
@@ -98,15 +100,17 @@ impl<'a> CrossCheck<'a> {
                 residue.exposed.extend(outcome.exposed);
             }
             residue.narrowest = residue.narrowest.or(outcome.narrowest);
+            residue.bounds_scope = residue.bounds_scope.narrower(outcome.bounds_scope);
 
             // What the precaution takes for lost may still be safe from the plain counts.
             if outcome.was_any_pinned && bounded_total != Total::Rows && has_topic(Total::Rows) {
-                self.withhold_for_topic(
+                let plain = self.withhold_for_topic(
                     Topic::Total(&Total::Rows),
                     Bounds::Checked,
                     outcomes,
                     budget,
                 )?;
+                residue.bounds_scope = residue.bounds_scope.narrower(plain.bounds_scope);
             }
         }
         Ok(residue)

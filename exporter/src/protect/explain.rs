@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use icelock_base::{Check, Finding, text};
-use icelock_disclosure::Breach;
+use icelock_disclosure::{Breach, Scope};
 
+use super::cross_check::Residue;
 use super::{FigureOutcome, PastRelease};
 use crate::permit::Plan;
 
@@ -105,9 +106,9 @@ impl<'a> Explainer<'a> {
         Some(clauses.join("; "))
     }
 
-    /// Returns the warnings for the reviewers. `exposed` is what the earlier releases give away by
-    /// themselves.
-    pub fn into_warnings(self, exposed: &[Breach]) -> Vec<Finding> {
+    /// Returns the warnings for the reviewers.
+    pub fn into_warnings(self, residue: &Residue) -> Vec<Finding> {
+        let exposed = &residue.exposed;
         let mut problems = Vec::new();
         for (key, &count) in self.counts.iter().take(MAX_WARNINGS) {
             let noun = if key.is_single_figure {
@@ -140,6 +141,7 @@ impl<'a> Explainer<'a> {
         problems
             .into_iter()
             .map(|problem| Finding::warning(Check::Disclosure, problem))
+            .chain(warning_of_scope(residue.bounds_scope))
             .collect()
     }
 
@@ -232,4 +234,22 @@ fn describe_revealed(breach: Breach) -> String {
             "a sum that its largest contributors dominate".to_owned()
         }
     }
+}
+
+/// Warns if the bounds on small counts were checked against less than the whole memory.
+fn warning_of_scope(scope: Scope) -> Option<Finding> {
+    let Scope::Newest { releases } = scope else {
+        return None;
+    };
+    let others = if releases == 0 {
+        "alone".to_owned()
+    } else {
+        format!("and the newest {}", text::counted(releases, "release"))
+    };
+    let problem = format!(
+        "the table's memory is too large for a full check of the bounds on small counts, so they \
+         were checked against this request {others}; subtraction was checked against all releases"
+    );
+    let hint = "a higher `max_steps` under `[exports]` lets more be checked";
+    Some(Finding::warning(Check::Disclosure, problem).hint(hint))
 }

@@ -228,7 +228,7 @@ impl<'a> Protection<'a> {
             text::or_blank(name.map(|name| format!("{name}: "))),
             plan.file.disclosure.describe()
         );
-        let mut warnings = explainer.into_warnings(&residue.exposed);
+        let mut warnings = explainer.into_warnings(&residue);
         for warning in &mut warnings {
             warning.table = name.map(str::to_owned);
         }

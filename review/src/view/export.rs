@@ -54,7 +54,8 @@ pub struct ExportView {
     /// The number of all the cells that lost a figure, if it was recorded.
     pub withheld_cells: Option<u64>,
     /// The lowest and the highest value that a recipient could still suppose for the small count
-    /// that has the fewest left. It is null if each keeps more than ten.
+    /// that has the fewest left. It is null if each keeps more than ten, or if a warning says that
+    /// the bounds were not checked in full.
     pub narrowest_interval: Option<[u64; 2]>,
     /// The earlier requests because of which cells are withheld.
     #[serde(default)]
