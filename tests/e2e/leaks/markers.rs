@@ -227,8 +227,9 @@ const PUBLISHED: [(&str, usize); 7] = [
     ("zq_withheld", RESTRICTED),
 ];
 
-/// The markers in messages on a request, each with the requester, who reads it whatever their role.
-const ADDRESSED: [(&str, &str); 1] = [("zq_question", "analyst2")];
+/// The markers in messages on an export. Each has the requester, who reads it whatever their role,
+/// and the export's own label, under which they read it.
+const ADDRESSED: [(&str, &str, usize); 1] = [("zq_question", "analyst2", INTERNAL)];
 
 impl Marker {
     const fn new(
@@ -256,8 +257,20 @@ impl Marker {
                 .iter()
                 .any(|(word, level)| *word == self.word && viewer.level >= *level);
         }
-        let is_addressed = ADDRESSED.contains(&(self.word, &viewer.name()));
-        viewer.level >= self.level && (self.roles.contains(&viewer.role) || is_addressed)
+        self.level_as_addressee(viewer).is_some()
+            || (viewer.level >= self.level && self.roles.contains(&viewer.role))
+    }
+
+    /// Returns the level that a page must be marked with, if it shows the marker to this viewer.
+    pub fn level_for(&self, viewer: Viewer) -> usize {
+        self.level_as_addressee(viewer).unwrap_or(self.level)
+    }
+
+    fn level_as_addressee(&self, viewer: Viewer) -> Option<usize> {
+        ADDRESSED
+            .iter()
+            .find(|(word, name, _)| *word == self.word && *name == viewer.name())
+            .map(|(_, _, level)| *level)
     }
 }
 

@@ -228,7 +228,7 @@ impl<'a> Tour<'a> {
         for marker in Marker::all_in(output) {
             if marker.is_visible_to(viewer) {
                 self.rightly_seen.insert(marker.word);
-                highest = highest.max(marker.level);
+                highest = highest.max(marker.level_for(viewer));
             } else {
                 self.leaked.insert(marker.word);
                 self.leaks
