@@ -11,10 +11,11 @@ use icelock_review::{Caller, Gate, Presigned, Signing};
 use icelock_trust::{Namespace, PersonalKey};
 use serde::Serialize;
 
-use crate::operations::people;
 use crate::operations::requests::{self, DecisionBody, WaiverBody};
+use crate::operations::{files, people};
 use crate::sign_in::sign_in_link;
 use crate::{Call, Client, NoInput, Operation, Output, Parameter, missing_key_error};
+use icelock_review::submissions::{SubmissionBody, Upload};
 
 /// The place where the command line runs its operations.
 pub enum Backend {
@@ -146,6 +147,23 @@ impl Backend {
             signed: Some(signed),
         };
         client.call(&requests::WAIVE, id, body)
+    }
+
+    /// Submits files for release.
+    pub fn submit(&self, body: SubmissionBody, uploads: Vec<Upload>) -> Result<RequestView> {
+        match self {
+            Self::Remote(client) => {
+                client.parse(&client.upload(files::SUBMIT.path, &body, &uploads)?)
+            }
+            Self::Local { gate, key } => {
+                let (caller, _) = identify(gate, key.as_deref(), "submit")?;
+                files::SUBMIT.execute(
+                    &Call::local(gate, Some(&caller)).with_uploads(uploads),
+                    (),
+                    body,
+                )
+            }
+        }
     }
 
     /// Makes a link that signs a browser in once. `local_url` gives the console's address for a

@@ -2,6 +2,7 @@
 
 use icelock_base::{Error, Result};
 use icelock_ledger::RequestId;
+use icelock_review::submissions::Upload;
 use icelock_review::view::{self, RequestView};
 use icelock_review::{Caller, Gate, Viewer};
 
@@ -14,6 +15,8 @@ pub struct Call<'a> {
     /// The person who is calling. It is `None` for the administrator.
     caller: Option<&'a Caller<'a>>,
     is_over_http: bool,
+    /// The files that came with the call.
+    pub(crate) uploads: Vec<Upload>,
 }
 
 impl<'a> Call<'a> {
@@ -23,6 +26,7 @@ impl<'a> Call<'a> {
             gate,
             caller,
             is_over_http: false,
+            uploads: Vec::new(),
         }
     }
 
@@ -33,7 +37,12 @@ impl<'a> Call<'a> {
             gate,
             caller: Some(caller),
             is_over_http: true,
+            uploads: Vec::new(),
         }
+    }
+
+    pub fn with_uploads(self, uploads: Vec<Upload>) -> Self {
+        Self { uploads, ..self }
     }
 
     /// Fails unless the caller is among those whom `who` allows. `command` names the operation in a

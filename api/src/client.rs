@@ -1,16 +1,19 @@
 //! Calling operations on a site's server, from another machine.
 
 use std::cell::RefCell;
+use std::io::{self, Cursor, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use icelock_base::{Context, Error, Result, text};
+use icelock_base::{Context, Error, Result, random_hex, text};
+use icelock_review::submissions::{Upload, require_safe_name};
 use icelock_store::http;
 use icelock_trust::{Namespace, PersonalKey};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use ureq::Agent;
+use ureq::SendBody;
 use ureq::http::Response;
 
 use crate::output::MAX_PAGE_SIZE;
@@ -122,11 +125,64 @@ impl Client {
     pub(crate) fn send(&self, request: &RemoteRequest) -> Result<Vec<u8>> {
         match request.method {
             Method::Post => self.post(&request.path, &request.input, Some(&self.token()?)),
+            Method::Upload => self.upload(&request.path, &request.input, &[]),
             Method::Get => {
                 let (body, _) = self.get(&request.path_and_query()?)?;
                 Ok(body)
             }
         }
+    }
+
+    /// Posts the input together with files, which are read as they are sent. Returns the body of
+    /// the answer.
+    pub(crate) fn upload(
+        &self,
+        path: &str,
+        input: &impl Serialize,
+        files: &[Upload],
+    ) -> Result<Vec<u8>> {
+        let boundary = random_hex::<24>()?;
+        let json = serde_json::to_string(input).or_fault("cannot encode the request")?;
+        let mut text = format!(
+            "--{boundary}\r\ncontent-disposition: form-data; name=\"request\"\r\n\r\n{json}"
+        );
+        let mut body: Box<dyn Read> = Box::new(io::empty());
+        let mut length = 0;
+        for Upload { name, path } in files {
+            let file = std::fs::File::open(path)
+                .or_invalid(format_args!("cannot read {}", path.display()))?;
+            let bytes = file.metadata()?.len();
+            require_safe_name(name)?;
+            text += &format!(
+                "\r\n--{boundary}\r\ncontent-disposition: form-data; name=\"file\"; filename=\"{name}\"\r\n\r\n"
+            );
+            length += text.len() as u64 + bytes;
+            body = Box::new(
+                body.chain(Cursor::new(std::mem::take(&mut text)))
+                    .chain(file.take(bytes)),
+            );
+        }
+        text += &format!("\r\n--{boundary}--\r\n");
+
+        // A refusal then comes before the files are sent, and is not lost in a broken connection.
+        let request = self
+            .agent
+            .post(format!("{}{PREFIX}{path}", self.url))
+            .content_type(format!("multipart/form-data; boundary={boundary}"))
+            .header("authorization", format!("Bearer {}", self.token()?))
+            .header("content-length", length + text.len() as u64)
+            .header("expect", "100-continue");
+        let answer = request.send(SendBody::from_reader(&mut body.chain(Cursor::new(text))));
+        self.read_body(answer.map_err(|cause| self.connection_error(cause))?)
+    }
+
+    /// Sends a GET request with a token, and returns a reader of the answer's body.
+    pub(crate) fn open(&self, request: &RemoteRequest) -> Result<impl Read + Send + use<>> {
+        let answer = self.begin_get(&request.path_and_query()?)?;
+        if !answer.status().is_success() {
+            return Err(self.failure(answer));
+        }
+        Ok(answer.into_body().into_reader())
     }
 
     /// Returns the items of every page, oldest first. If the request has a `limit`, it returns only
@@ -175,13 +231,17 @@ impl Client {
 
     /// Returns the body of the answer, and the path and query of the next page if there is one.
     fn get(&self, target: &str) -> Result<(Vec<u8>, Option<String>)> {
+        let answer = self.begin_get(target)?;
+        let next_page = next_page_of(&answer);
+        Ok((self.read_body(answer)?, next_page))
+    }
+
+    fn begin_get(&self, target: &str) -> Result<Response<ureq::Body>> {
         let request = self.agent.get(format!("{}{PREFIX}{target}", self.url));
         let answer = request
             .header("authorization", format!("Bearer {}", self.token()?))
             .call();
-        let answer = answer.map_err(|cause| self.connection_error(cause))?;
-        let next_page = next_page_of(&answer);
-        Ok((self.read_body(answer)?, next_page))
+        answer.map_err(|cause| self.connection_error(cause))
     }
 
     fn post(&self, path: &str, body: &impl Serialize, token: Option<&str>) -> Result<Vec<u8>> {
@@ -202,26 +262,28 @@ impl Client {
 
     /// Returns the body of an answer that succeeded, or else the server's own error.
     fn read_body(&self, mut answer: Response<ureq::Body>) -> Result<Vec<u8>> {
-        #[derive(Deserialize)]
-        struct Failure {
-            error: Error,
+        if !answer.status().is_success() {
+            return Err(self.failure(answer));
         }
-
         let body = answer
             .body_mut()
             .with_config()
             .limit(u64::MAX)
             .read_to_vec();
-        let body = body.map_err(|cause| self.connection_error(cause))?;
-        if answer.status().is_success() {
-            return Ok(body);
+        body.map_err(|cause| self.connection_error(cause))
+    }
+
+    /// Returns the server's own error in an answer that did not succeed.
+    fn failure(&self, mut answer: Response<ureq::Body>) -> Error {
+        #[derive(Deserialize)]
+        struct Failure {
+            error: Error,
         }
-        match serde_json::from_slice(&body) {
-            Ok(Failure { error }) => Err(error),
-            Err(_) => Err(
-                Error::fault(format!("{} answered {}", self.url, answer.status()))
-                    .hint("check that this is an icelock server"),
-            ),
+
+        match serde_json::from_slice(&answer.body_mut().read_to_vec().unwrap_or_default()) {
+            Ok(Failure { error }) => error,
+            Err(_) => Error::fault(format!("{} answered {}", self.url, answer.status()))
+                .hint("check that this is an icelock server"),
         }
     }
 

@@ -77,7 +77,7 @@ impl Description {
     fn method_name(&self) -> &'static str {
         match self.method {
             Method::Get => "get",
-            Method::Post => "post",
+            Method::Post | Method::Upload => "post",
         }
     }
 
@@ -123,6 +123,11 @@ impl Description {
         if self.method == Method::Post && (takes_any_json || !fields.is_empty()) {
             operation["requestBody"] =
                 json!({ "required": true, "content": { "application/json": { "schema": input } } });
+        }
+        if self.method == Method::Upload {
+            let files = json!({ "type": "array", "items": { "contentMediaType": "application/octet-stream" } });
+            let form = json!({ "type": "object", "required": ["request"], "properties": { "request": input, "file": files } });
+            operation["requestBody"] = json!({ "required": true, "content": { "multipart/form-data": { "schema": form } } });
         }
         operation
     }

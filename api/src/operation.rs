@@ -36,6 +36,9 @@ pub enum Method {
     Get,
     /// The input is sent as a JSON body.
     Post,
+    /// The input is sent as JSON in the part `request` of a multipart body, and each file as a part
+    /// `file`.
+    Upload,
 }
 
 /// Who may call an operation at all. What they then see or may change depends on the request, the

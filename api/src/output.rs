@@ -4,7 +4,8 @@
 use std::marker::PhantomData;
 
 use icelock_audit::documents::Bundle;
-use icelock_base::{Context, Result};
+use icelock_base::{Context, Error, Result};
+use icelock_review::reading::Fetched;
 use icelock_review::view::Page;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::Serialize;
@@ -39,6 +40,8 @@ pub struct Reply {
     pub file_name: Option<String>,
     /// The value of `before` that gives the next older page.
     pub older: Option<String>,
+    /// A file that is sent instead of `body`.
+    pub stream: Option<Fetched>,
 }
 
 /// One JSON value.
@@ -49,6 +52,9 @@ pub struct Paged<T>(PhantomData<fn() -> T>);
 
 /// A signed folder, which is a tar file over HTTP.
 pub struct Tar;
+
+/// A file of any size, which is never in memory as a whole.
+pub struct Stream;
 
 /// A file to be saved.
 pub struct Download {
@@ -74,6 +80,7 @@ impl<T: Serialize + DeserializeOwned + JsonSchema> Output for Json<T> {
             body,
             file_name: None,
             older: None,
+            stream: None,
         })
     }
 
@@ -125,6 +132,7 @@ impl Output for Tar {
             body: bundle.to_tar()?,
             file_name,
             older: None,
+            stream: None,
         })
     }
 
@@ -146,6 +154,7 @@ impl Output for Download {
             body: file.content,
             file_name: Some(file.name.to_owned()),
             older: None,
+            stream: None,
         })
     }
 
@@ -155,6 +164,40 @@ impl Output for Download {
             name: "",
             content_type: "application/octet-stream",
             content: client.send(&request)?,
+        })
+    }
+}
+
+impl Output for Stream {
+    type Value = Fetched;
+
+    fn describe(generator: &mut SchemaGenerator) -> Value {
+        Download::describe(generator)
+    }
+
+    fn encode(file: Fetched) -> Result<Reply> {
+        Ok(Reply {
+            content_type: file.content_type,
+            body: Vec::new(),
+            file_name: None,
+            older: None,
+            stream: Some(file),
+        })
+    }
+
+    /// Fetches the content alone, because the command line knows which file it has asked for.
+    fn fetch(client: &Client, request: RemoteRequest) -> Result<Fetched> {
+        let mut content = client.open(&request)?;
+        Ok(Fetched {
+            name: String::new(),
+            content_type: "application/octet-stream",
+            write_to: Box::new(move |to| {
+                match std::io::copy(&mut content, to) {
+                Ok(_) => Ok(()),
+                Err(cause) => Err(Error::fault(format!("the file did not arrive whole: {cause}"))
+                    .hint("fetch it again; if that fails too, have `icelock audit verify` run at the site")),
+            }
+            }),
         })
     }
 }

@@ -39,7 +39,7 @@ pub fn rescan(gate: &Gate, viewer: Viewer<'_>, feed: Option<&str>) -> Result<Res
     if let Some(feed) = feed {
         gate.visible_feed(viewer, feed, "rescan")?;
     }
-    let rules = gate.configuration().rules()?;
+    let rules = gate.rules()?;
     let gate = &gate.recorder()?;
 
     let filter = RequestFilter {

@@ -1,15 +1,16 @@
 //! The configuration that is in force. It is what the files say, except for whatever still awaits
 //! review.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use icelock_base::{Digest, Result};
 use icelock_contracts::Contract;
 use icelock_exporter::Metrics;
 use icelock_lakehouse::Lakehouse;
-use icelock_landing::Feeds;
-use icelock_ledger::{EventKind, Kind, Ledger, RequestFilter, Session, State};
-use icelock_site::{Feed, SETTINGS, Site, Source, TableName, Vault};
+use icelock_landing::{Feeds, rule_sources};
+use icelock_ledger::{EventKind, FileSet, Kind, Ledger, RequestFilter, Session, State};
+use icelock_site::{Feed, FileType, SETTINGS, Site, Source, TableName, Vault};
 use icelock_validators::RuleSet;
 
 use crate::policy::{PendingEdit, site_in_force};
@@ -30,6 +31,8 @@ pub struct Configuration {
     label_changes: LabelChanges,
     /// The scan rules. They are compiled when first needed, because a large set takes seconds.
     pub rules: OnceLock<Arc<RuleSet>>,
+    /// The annex of the scan rules that each feed had put in force when this version was read.
+    delivered_rules: BTreeMap<String, Digest>,
 }
 
 /// A summary of the ledger's entries that may have raised or lowered a table's label.
@@ -57,6 +60,7 @@ impl Configuration {
         let label_changes = LabelChanges::read(&mut session)?;
         let (site, pending_edit) = site_in_force(written.clone(), &mut session, vault)?;
         let last_commits = session.last_commits()?;
+        let delivered_rules = delivered_rules(&site, &mut session)?;
         drop(session);
 
         let load = |mut site: Site| -> Result<Self> {
@@ -71,6 +75,7 @@ impl Configuration {
                 ledger_version,
                 label_changes,
                 rules: OnceLock::new(),
+                delivered_rules: delivered_rules.clone(),
             })
         };
         let wanted = if pending_edit.is_some() {
@@ -103,6 +108,10 @@ impl Configuration {
         feed: &Feed,
         edited: Option<&Source>,
     ) -> Vec<(TableName, Contract)> {
+        // The contract of a list of files is built in, so no edit can raise a label in it.
+        if feed.files.is_some() {
+            return Vec::new();
+        }
         let mut objects = Vec::new();
         for table in &feed.tables {
             if let Some(source) = edited
@@ -128,7 +137,8 @@ impl Configuration {
     /// Takes over the scan rules of another version, if they are the same and are compiled.
     pub fn share_rules_of(&self, other: &Self) {
         if let Some(rules) = other.rules.get()
-            && rules.digest == Source::digest_of_all(&self.site.rules)
+            && Source::digest_of_all(&other.site.rules) == Source::digest_of_all(&self.site.rules)
+            && other.delivered_rules == self.delivered_rules
         {
             self.rules.get_or_init(|| rules.clone());
         }
@@ -142,16 +152,22 @@ impl Configuration {
             return Ok(false);
         }
 
-        Ok(LabelChanges::read(&mut session)? == self.label_changes)
+        Ok(LabelChanges::read(&mut session)? == self.label_changes
+            && delivered_rules(&self.site, &mut session)? == self.delivered_rules)
     }
 
-    /// Returns the scan rules, and compiles them on the first call.
-    pub fn rules(&self) -> Result<&RuleSet> {
+    /// Returns the site's own scan rules together with those that feeds have put in force, and
+    /// compiles them on the first call.
+    pub fn rules(&self, ledger: &Ledger) -> Result<&RuleSet> {
         if let Some(rules) = self.rules.get() {
             return Ok(rules);
         }
 
-        let compiled = RuleSet::compile(&self.site.rules)?;
+        let mut sources = self.site.rules.clone();
+        for (feed, annex) in &self.delivered_rules {
+            sources.extend(rule_sources(ledger, feed, annex)?);
+        }
+        let compiled = RuleSet::compile(&sources)?;
         Ok(self.rules.get_or_init(|| compiled.into()))
     }
 
@@ -178,6 +194,26 @@ impl Configuration {
         }
         contracts
     }
+}
+
+fn delivered_rules(site: &Site, session: &mut Session<'_>) -> Result<BTreeMap<String, Digest>> {
+    let mut annexes = BTreeMap::new();
+    for feed in site
+        .feeds
+        .values()
+        .filter(|feed| feed.brings(FileType::Yara))
+    {
+        if let Some((
+            _,
+            FileSet {
+                rules: Some(annex), ..
+            },
+        )) = session.files_in_force(&feed.name)?
+        {
+            annexes.insert(feed.name.clone(), annex);
+        }
+    }
+    Ok(annexes)
 }
 
 impl LabelChanges {

@@ -324,6 +324,16 @@ fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request])
         );
     }
 
+    // These two would change the list, and leave the files.
+    if let (Action::Erase | Action::Rollback, Some(table)) = (body.action, &body.table)
+        && changer.site.file_feed_of(table).is_some()
+    {
+        return Err(
+            Error::refused(format!("{table} only lists the files of a feed"))
+                .hint("retract or purge the delivery that brought them"),
+        );
+    }
+
     let has_key = !body.filters.is_empty();
     match (body.action, deliveries, &body.table, &body.hold) {
         (Action::Erase, [], Some(table), None) if has_key => {

@@ -29,6 +29,8 @@ impl Exporter<'_> {
         since: u64,
         purge: RequestId,
     ) -> Result<()> {
+        self.erase_from_submissions(table, since, purge)?;
+
         let mut session = self.ledger.read()?;
         let mut readings = session.all(EventKind::Requested, None)?;
         readings.extend(session.all(EventKind::Called, None)?);
@@ -194,7 +196,9 @@ impl Exporter<'_> {
             }
 
             let request = transaction.request(id)?;
-            if request.is_open() {
+            if request.state == State::Returned {
+                transaction.append(Entry::about(&request, Event::Withdrawn))?;
+            } else if request.is_open() {
                 let cause = format!("{purge} removed data that it had read");
                 transaction.append(Entry::about(&request, Event::Lapsed { cause }))?;
                 transaction.append(Entry::about(&request, Event::Withdrawn))?;

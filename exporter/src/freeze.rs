@@ -1,10 +1,10 @@
 //! Putting an export's exact bytes on the ledger, for review.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use icelock_base::{Report, Result};
+use icelock_base::{Check, Digest, Report, Result};
 use icelock_ledger::{Dossier, Entry, Event, ExportDossier, Kind, RequestId, Subject};
 
 use crate::protect::{Protected, Withheld};
@@ -146,16 +146,20 @@ pub(crate) fn freeze(exporter: &Exporter<'_>, scanned: Scanned<'_>) -> Result<Re
         };
         let digest = transaction.attach(owner, &dossier)?;
 
-        let event = if failed.is_empty() {
-            Event::Frozen { digest }
-        } else {
-            Event::Quarantined {
-                digest,
-                failed,
-                files: Vec::new(),
-            }
-        };
-        transaction.append(Entry::about(&request, event))?;
+        transaction.append(Entry::about(&request, outcome(digest, failed)))?;
         Ok(request.id)
     })
+}
+
+/// Returns the event that ends the checks of an export, whose dossier has this digest.
+pub(crate) fn outcome(digest: Digest, failed: BTreeSet<Check>) -> Event {
+    if failed.is_empty() {
+        Event::Frozen { digest }
+    } else {
+        Event::Quarantined {
+            digest,
+            failed,
+            files: Vec::new(),
+        }
+    }
 }

@@ -33,6 +33,7 @@ mod revalidate;
 mod run;
 mod scan;
 mod sheet;
+mod submission;
 mod waiting;
 mod whole_table;
 
@@ -58,6 +59,10 @@ pub use question::{Question, ReportQuestion};
 pub use report::{PastRun, ReportOrder};
 pub use run::Computed;
 pub use sheet::Sheet;
+pub use submission::{
+    ColumnHits, NOT_REMEMBERED, Screened, SubmissionBody, Upload, is_small_count,
+    require_revisable, require_safe_name,
+};
 
 /// The parts of a site that the way out works with.
 #[derive(Clone, Copy)]

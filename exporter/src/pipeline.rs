@@ -22,6 +22,7 @@ use crate::encrypt::EncryptedFiles;
 use crate::freeze::freeze;
 use crate::permit::sources_of_all;
 use crate::scan::scan;
+use crate::submission::{SubmissionBody, Upload};
 use crate::{Document, Exporter, Format, Permitted, ReportOrder};
 
 /// Who asks for an export, for which destination, and why.
@@ -151,6 +152,28 @@ pub fn export_table(
     freeze(exporter, scanned)
 }
 
+/// Opens a request to release files that a person has made, or gives `earlier` a new version. No
+/// query is behind them, so they are screened instead of protected.
+pub fn export_files(
+    exporter: &Exporter<'_>,
+    label: &str,
+    body: &SubmissionBody,
+    uploads: &[Upload],
+    earlier: Option<&Request>,
+    order: &Order<'_>,
+    rules: &RuleSet,
+) -> Result<RequestId> {
+    let permitted = exporter.permit_files(order, label)?;
+    let files = exporter.gather_files(
+        body,
+        uploads,
+        earlier,
+        exporter.destination(order.destination)?,
+    )?;
+    let screened = exporter.screen_files(permitted, files, order, rules)?;
+    exporter.freeze_files(screened, order, earlier)
+}
+
 /// Writes an approved export to its destination. Every byte follows from the ledger, so a release
 /// that was interrupted is finished with the same files. The caller holds the request's lock.
 pub fn release(exporter: &Exporter<'_>, request: &Request) -> Result<()> {
@@ -170,12 +193,15 @@ pub fn release(exporter: &Exporter<'_>, request: &Request) -> Result<()> {
         Err(objection) => return exporter.ledger.reopen(request, objection.message),
     };
     if !request.has_begun_to_leave() {
-        exporter.require_exports_allowed(request.table.iter().chain(export.joined.keys()))?;
+        exporter.require_exports_allowed(request.table.iter().chain(export.other_tables()))?;
     }
 
     // Whatever can fail comes before the number, because a release that has its number can no
     // longer be rejected.
     durable::create_folder(&destination.path)?;
+    if let Some(submission) = &export.submission {
+        exporter.require_intact(submission)?;
+    }
     if let Some(recipients) = &destination.encrypt_to
         && !request.has_begun_to_leave()
     {

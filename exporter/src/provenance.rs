@@ -21,6 +21,9 @@ pub const PROVENANCE_SUFFIX: &str = ".provenance.json";
 const FORMAT: i64 = 1;
 /// The format of a report's provenance, whose release has a file for each table.
 const REPORT_FORMAT: i64 = 2;
+/// The format of the provenance of submitted files.
+const FILES_FORMAT: i64 = 3;
+
 const WITHHOLDING: &str = "\
     A figure is withheld if it fails these rules, or if one that fails them could be worked out \
     from it and other releases. A withheld figure is absent, like one with no rows: absence does \
@@ -42,7 +45,7 @@ pub struct Provenance {
     pub approvers: Vec<String>,
     pub requested_at: DateTime<Utc>,
     pub released_at: Option<DateTime<Utc>>,
-    /// This is `None` for a whole table.
+    /// This is `None` for a whole table, and for submitted files.
     pub rows: Option<u64>,
     #[serde(flatten)]
     pub origin: Origin,
@@ -129,6 +132,8 @@ impl Provenance {
         Ok(Self {
             format: if question.report.is_some() {
                 REPORT_FORMAT
+            } else if export.submission.is_some() {
+                FILES_FORMAT
             } else {
                 FORMAT
             },
@@ -159,7 +164,7 @@ impl Provenance {
 
         let unreadable = "its provenance file cannot be read";
         let Versioned { format } = serde_json::from_slice(json).or_invalid(unreadable)?;
-        refuse_newer("its provenance file", format, REPORT_FORMAT)?;
+        refuse_newer("its provenance file", format, FILES_FORMAT)?;
         serde_json::from_slice(json).or_invalid(unreadable)
     }
 }

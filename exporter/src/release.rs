@@ -9,7 +9,7 @@ use chrono::TimeDelta;
 use icelock_base::{Context, Digest, Error, FileDigest, Result, Task, clock};
 use icelock_lakehouse::RELEASE_PREFIX;
 use icelock_ledger::{
-    Approved, Entry, Event, EventKind, ExportDossier, Kind, Request, Session, State,
+    Approved, Entry, Event, EventKind, ExportDossier, Kind, Request, Session, State, Submission,
 };
 use icelock_site::{Destination, durable};
 use icelock_trust::{
@@ -132,13 +132,20 @@ impl Exporter<'_> {
         let question = Question::of(&mut session, export)?
             .ok_or_else(|| Error::refused("a purge has erased its query"))?;
 
-        let is_whole_table = !export.table_files.is_empty();
+        // A whole table's files and submitted files leave as the vault keeps them.
+        let mut kept_files = export.table_files.clone();
+        for file in export.submission.iter().flat_map(Submission::leaving) {
+            kept_files.push(FileDigest {
+                name: format!(".{}", file.name),
+                ..file.clone()
+            });
+        }
         let further_files: Vec<(String, String)> = match &export.more {
             Some(annex) => session.annex(annex)?,
             None => Vec::new(),
         };
         let count_rows = |csv: &str| Sheet::from_csv(csv).rows.len() as u64;
-        let mut rows = if is_whole_table {
+        let mut rows = if !kept_files.is_empty() {
             None
         } else {
             Some(count_rows(&csv))
@@ -179,6 +186,7 @@ impl Exporter<'_> {
             // further files.
             rows: if further_files.is_empty() { rows } else { None },
             is_escaped,
+            ..Headers::default()
         };
 
         let stem = format!("{}-{sequence:06}", destination.name);
@@ -186,8 +194,8 @@ impl Exporter<'_> {
             .or_fault("cannot encode the provenance")?
             + "\n";
         let mut files = Vec::new();
-        if is_whole_table {
-            for file in &export.table_files {
+        if !kept_files.is_empty() {
+            for file in &kept_files {
                 let file = FileDigest {
                     name: format!("{stem}{}", file.name),
                     ..file.clone()

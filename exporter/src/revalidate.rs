@@ -119,6 +119,9 @@ impl<'a> Exporter<'a> {
         if let Some(objection) = self.objection_to_label(request, export, destination) {
             return Ok(Some(objection));
         }
+        if let Some(submission) = &export.submission {
+            return Ok(self.objection_to_files(submission, &export.label, destination));
+        }
         if let Some([delivery, change]) = session.retracted_from(request, export)? {
             return Ok(Some(format!(
                 "{} read the rows of {delivery}, which {change} has retracted since",

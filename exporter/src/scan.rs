@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use icelock_base::{Check, Context, Report, Result};
-use icelock_ledger::{Inspected, SecondScanner};
+use icelock_ledger::Inspected;
 use icelock_site::durable;
 use icelock_validators::{InputFile, Inspector, RuleSet};
 
@@ -112,18 +112,13 @@ fn scan_text(
     }
     report.extend(inspection.report);
 
-    Ok(Inspected {
-        scanner: RuleSet::scanner(),
-        rules: rules.count,
-        rules_digest: rules.digest,
-        sandboxed: inspection.sandboxed,
-        second_scanner: inspection
-            .clamav
-            .map(|(scanner, rules_digest)| SecondScanner {
-                scanner,
-                rules_digest,
-            }),
-    })
+    Ok(Inspected::new(
+        RuleSet::scanner(),
+        rules.count,
+        rules.digest,
+        inspection.sandboxed,
+        inspection.clamav,
+    ))
 }
 
 /// Returns `encoded`, followed by each value on a line of its own. CSV and JSON escape some

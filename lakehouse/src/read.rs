@@ -109,6 +109,26 @@ impl Table {
         )
     }
 
+    /// Calls `visit` with one column's values in each batch of a file, if the table has that column.
+    pub fn read_column(
+        &self,
+        file: &StoredFile,
+        name: &str,
+        mut visit: impl FnMut(&dyn arrow::array::Array) -> Result<()>,
+    ) -> Result<()> {
+        let Some(field) = self
+            .metadata
+            .current_schema()
+            .as_struct()
+            .field_by_name(name)
+        else {
+            return Ok(());
+        };
+        self.read_fields(file, std::slice::from_ref(field), |batch| {
+            visit(batch.column(0))
+        })
+    }
+
     /// Calls `visit` with each batch of a file. The batches have only these fields.
     pub(crate) fn read_fields(
         &self,

@@ -136,6 +136,7 @@ impl<'a> Authenticated<'a> {
             | State::Purged
             | State::Withdrawn
             | State::Expired
+            | State::Returned
             | State::Released => true,
         };
         Ok(same_manifest.into_iter().find(is_original))

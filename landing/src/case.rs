@@ -9,13 +9,13 @@ use icelock_ledger::{
     Request, RequestId, Staging, Subject, Transaction,
 };
 use icelock_site::{Site, TableName};
-use icelock_validators::Landmarks;
+use icelock_validators::{Landmarks, RuleFile};
 
 use crate::authentication::Authenticated;
 use crate::content::add_table_report;
 use crate::inbox::gather::Gathered;
 use crate::staged_files::StagedFiles;
-use crate::{Landing, Profile};
+use crate::{FileSummary, Landing, Profile};
 
 /// What the checks have found out about a delivery so far. It becomes the delivery's dossier.
 #[derive(Default, Clone)]
@@ -31,9 +31,13 @@ pub struct Case {
 /// What can quote the data for one table, and so goes into annexes of its own.
 #[derive(Default, Clone)]
 pub struct Annexes {
-    /// The profile of the rows, and their places in the files. This is set once the content has
+    /// The profile of the rows, and their places in the files. These are set once the content has
     /// passed its checks.
-    pub profile_and_landmarks: Option<(Profile, Landmarks)>,
+    pub profile: Option<Profile>,
+    pub landmarks: Option<Landmarks>,
+    /// What a delivery of files holds, and the scan rules among that.
+    pub file_summary: Option<FileSummary>,
+    pub rule_files: Vec<RuleFile>,
     /// The rows that the delivery changes, if it is a correction.
     pub difference: Option<Difference>,
     pub rejected: Vec<RejectedRow>,
@@ -107,9 +111,17 @@ impl Annexes {
         if let Some(difference) = &self.difference {
             import.difference = Some(transaction.attach(Some(id), difference)?);
         }
-        if let Some((profile, landmarks)) = &self.profile_and_landmarks {
+        if let Some(profile) = &self.profile {
             import.profile = Some(transaction.attach(Some(id), profile)?);
+        }
+        if let Some(landmarks) = &self.landmarks {
             import.landmarks = Some(transaction.attach(Some(id), landmarks)?);
+        }
+        if let (Some(set), Some(summary)) = (&mut import.file_set, &self.file_summary) {
+            set.summary = Some(transaction.attach(Some(id), summary)?);
+            if !self.rule_files.is_empty() {
+                set.rules = Some(transaction.attach(Some(id), &self.rule_files)?);
+            }
         }
         if !self.rejected.is_empty() {
             let list = transaction.attach(Some(id), &self.rejected)?;
@@ -182,6 +194,7 @@ impl Landing<'_> {
             further.classified = self.classified_columns(Some(&further.table));
         }
         let mut files = import.files.clone();
+        let lists_files = import.file_set.is_some();
         let failed = report.failed();
         let classified = self.classified_columns(request.table.as_ref());
         let dossier = Dossier {
@@ -204,6 +217,7 @@ impl Landing<'_> {
                         digest,
                         files: std::mem::take(&mut files),
                         staging,
+                        lists_files,
                     };
                     Entry::about_table(request, table, event).at_snapshot(snapshot)
                 };

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use icelock_base::{Check, Finding, Report, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::Table;
-use icelock_ledger::{ContractRef, Inspected, Request, SecondScanner, Waived, new_folder};
+use icelock_ledger::{ContractRef, Inspected, Request, Waived, new_folder};
 use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{InputFile, Inspector, Labelling, RuleSet};
 
@@ -14,6 +14,7 @@ use crate::Landing;
 use crate::blocked::Blocklist;
 use crate::case::Case;
 use crate::content::{ContentChecker, DeliveryChecker, Outcome, Passed, TableOutcome};
+use crate::files::FileChecker;
 use crate::repeats::Fresh;
 use crate::seal::Sealed;
 use crate::staged_files::StagedFiles;
@@ -66,6 +67,20 @@ pub fn check(
         .write(|transaction| transaction.record_intent(request.id, &staged))?;
 
     case.import.waivers = waivers_in_force(landing, request, &sealed)?;
+    if let (Some(settings), [table]) = (&feed.files, &tables[..]) {
+        let checker = FileChecker {
+            landing,
+            request,
+            feed,
+            settings,
+            table,
+            folder: &staged.folder,
+            rules,
+        };
+        let passed = checker.check(&sealed, case)?;
+        return Ok(passed.map(|passed| Accepted(vec![(table.clone(), passed)])));
+    }
+
     let labellings = Vec::from_iter(feed.tables.iter().map(|table| Labelling {
         scheme: landing.site.labels.clone(),
         label: case.import.label.clone().unwrap_or_default(),
@@ -108,7 +123,13 @@ pub fn check(
 
     repeated_files.report(feed, &outcome, &mut case.report);
     case.report.extend(report);
-    case.inspected = Some(inspection_record(rules, &outcome));
+    case.inspected = Some(Inspected::new(
+        RuleSet::scanner(),
+        rules.count,
+        rules.digest,
+        outcome.sandboxed,
+        outcome.clamav.clone(),
+    ));
     for (position, plan) in plans.iter().enumerate() {
         let (import, _) = case.part(position);
         import.contract = Some(contract_record(&plan.contract));
@@ -183,7 +204,8 @@ fn record_table(outcome: TableOutcome, position: usize, case: &mut Case) -> Opti
     let passed = outcome.passed?;
     import.earlier_shapes = outcome.earlier_shapes;
     import.upsert = outcome.upsert;
-    annexes.profile_and_landmarks = Some((outcome.profile, outcome.landmarks));
+    annexes.profile = Some(outcome.profile);
+    annexes.landmarks = Some(outcome.landmarks);
     annexes.rejected = outcome.rejected;
     Some(passed)
 }
@@ -201,23 +223,6 @@ fn waivers_in_force(
         .waived(landing.site, request, &digests)?;
     waivers.retain(Waived::is_in_force);
     Ok(waivers)
-}
-
-fn inspection_record(rules: &RuleSet, outcome: &Outcome) -> Inspected {
-    let second_scanner = outcome
-        .clamav
-        .clone()
-        .map(|(scanner, rules_digest)| SecondScanner {
-            scanner,
-            rules_digest,
-        });
-    Inspected {
-        scanner: RuleSet::scanner(),
-        rules: rules.count,
-        rules_digest: rules.digest,
-        sandboxed: outcome.sandboxed,
-        second_scanner,
-    }
 }
 
 fn contract_record(contract: &Contract) -> ContractRef {

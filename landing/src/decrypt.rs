@@ -9,8 +9,7 @@ use icelock_validators::{Decrypted, InputFile, Inspector, is_wrapped};
 
 use crate::Landing;
 use crate::case::Case;
-use crate::inbox::arrival::{Arrival, SeenFile};
-use crate::inbox::folder::{Stamp, base_name, beside_manifest};
+use crate::inbox::folder::base_name;
 use crate::seal::Sealed;
 
 /// The most layers of encryption and signing that are taken off one file.
@@ -113,8 +112,7 @@ impl Landing<'_> {
     }
 }
 
-/// Puts a file's content into the vault. The request's arrival names it first, so that a purge
-/// finds it even if this process dies.
+/// Puts a file's content into the vault.
 fn keep_content(
     landing: &Landing<'_>,
     request: &Request,
@@ -127,17 +125,7 @@ fn keep_content(
         digest: copy.digest,
         bytes: copy.bytes,
     };
-    landing.ledger.write(|transaction| {
-        let mut arrival = transaction
-            .intent::<Arrival>(request.id)?
-            .unwrap_or_default();
-        arrival.seen.insert(
-            beside_manifest(&arrival.manifest, &kept.name),
-            SeenFile::kept(&kept, Stamp::default()),
-        );
-        transaction.record_intent(request.id, &arrival)
-    })?;
-    copy.keep()?;
+    landing.keep_for(request, &kept, copy)?;
     Ok(kept)
 }
 

@@ -271,7 +271,15 @@ impl Landing<'_> {
         let mut expired = Vec::new();
         for request in requests {
             let has_ended = !request.is_open() && request.updated_at <= cutoff;
-            if !request.has_table(table) || !has_ended || !has_erasable_originals(&request) {
+            // A submission belongs to no table, so the maintenance of any table covers it.
+            let is_covered = request.has_table(table) || request.is_submission();
+            if !is_covered || !has_ended || !has_erasable_originals(&request) {
+                continue;
+            }
+            // The vault has the only copy of a published delivery of files.
+            if request.state == State::Published
+                && self.ledger.read()?.dossier(&request)?.file_set().is_some()
+            {
                 continue;
             }
             if !self.is_held(&request, held)? && !self.is_backdated(&request, cutoff, time.now)? {
@@ -345,6 +353,9 @@ fn has_erasable_originals(request: &Request) -> bool {
     match request.id.kind {
         Kind::Import => true,
         // A release stays in the vault, except for the data files of a whole table.
-        Kind::Export | Kind::Change => request.is_exceptional(),
+        // Submitted files stay too, if they have left.
+        Kind::Export | Kind::Change => {
+            request.is_exceptional() || (request.is_submission() && request.was_given_up())
+        }
     }
 }

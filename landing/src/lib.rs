@@ -1,7 +1,8 @@
 //! The way in: from files in the inbox to a branch, and from an approved branch to main.
 //!
 //! Start with [`pipeline`], which reads from top to bottom as a delivery travels. This crate may
-//! touch the inbox, removable media, the vault and the ledger. It parses data files only
+//! touch the inbox, removable media, the feeds' folders, the vault and the
+//! ledger. It parses data files only
 //! through the sandbox of `validators`, and writes to tables only through `lakehouse`. It does not
 //! decide who may see or approve anything.
 //!
@@ -21,8 +22,10 @@ mod decrypt;
 mod erase;
 mod feed_choice;
 mod feeds;
+mod files;
 mod hash;
 mod inbox;
+mod join;
 mod key_search;
 mod lapse;
 pub mod offline;
@@ -38,6 +41,7 @@ mod staged_files;
 pub use blocked::{KeyBlock, blocks_in_force, is_blocked};
 pub use classified::UnresolvedClassification;
 pub use feeds::Feeds;
+pub use files::{Described, FileSummary, Trial, rule_sources};
 use icelock_base::{Monitor, Result};
 use icelock_lakehouse::{Lakehouse, Sql};
 use icelock_ledger::Ledger;

@@ -29,7 +29,7 @@ use crate::inbox::gather::Gathered;
 use crate::lapse::lapse;
 use crate::repeats::{self, Novelty};
 use crate::revalidate::{self, Revalidation};
-use crate::{Landing, decrypt, seal};
+use crate::{Landing, decrypt, join, seal};
 
 /// Takes a delivery whose files have all arrived through its checks, and onto a branch. The caller
 /// holds the locks of the feed and of the request, and records `case` on the ledger afterwards.
@@ -54,6 +54,12 @@ pub(crate) fn check_and_stage(
     // from here on.
     tracing::debug!("verifying its checksums");
     let Some(sealed) = seal::seal(landing, request, admitted, files, case)? else {
+        return Ok(Disposition::Quarantined);
+    };
+
+    // Join: a file that came in parts is replaced by the whole, which the vault keeps too.
+    let joined = &delivery.manifest().headers.joined;
+    let Some(sealed) = join::join(landing, request, joined, sealed, case)? else {
         return Ok(Disposition::Quarantined);
     };
 

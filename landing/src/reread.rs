@@ -51,18 +51,35 @@ impl Selection<'_> {
 
 impl Landing<'_> {
     /// Returns what today's scanners find in a delivery's files, read in the same way as when they
-    /// came. This changes nothing.
+    /// came, and the vulnerabilities that have become known since. This changes nothing.
     pub fn rescan(&self, request: &Request, rules: &RuleSet) -> Result<Vec<Finding>> {
-        let dossier = self.ledger.read()?.dossier(request)?;
-        let Some(import) = dossier.import() else {
-            return Ok(Vec::new());
-        };
         let scratch = self.site.layout.scratch();
         let inspector = Inspector {
             rules: Some(rules),
             ..Inspector::plain(&self.site.inspection, &scratch, self.monitor)
         };
-        let fetched = match self.fetch(import, &inspector)? {
+        let mut findings = self.scan_from_vault(request, &inspector)?;
+
+        let mut file_set = self.ledger.read()?.dossier(request)?.file_set().cloned();
+        if let Some(set) = &mut file_set
+            && let Some((_, new_vulnerabilities)) = self.look_up_again(request, set)?
+        {
+            findings.extend(new_vulnerabilities);
+        }
+        Ok(findings)
+    }
+
+    /// Returns what an inspector's scanners find in a delivery's files.
+    pub(crate) fn scan_from_vault(
+        &self,
+        request: &Request,
+        inspector: &Inspector<'_>,
+    ) -> Result<Vec<Finding>> {
+        let dossier = self.ledger.read()?.dossier(request)?;
+        let Some(import) = dossier.import() else {
+            return Ok(Vec::new());
+        };
+        let fetched = match self.fetch(import, inspector)? {
             Ok(fetched) => fetched,
             Err(damaged) => {
                 let finding = Finding::error(
@@ -75,8 +92,13 @@ impl Landing<'_> {
             }
         };
 
+        if let Some(set) = &import.file_set {
+            let mut findings = self.examine_again(&fetched.files, set, inspector)?;
+            findings.retain(|finding| is_worth_reporting(finding, import));
+            return Ok(findings);
+        }
         let Some(unpacked) = &fetched.unpacked else {
-            return self.rescan_table(request, &dossier, &fetched.files, &inspector);
+            return self.rescan_table(request, &dossier, &fetched.files, inspector);
         };
         let mut findings = unpacked.inspection.report.findings.clone();
         findings.retain(|finding| is_worth_reporting(finding, import));
@@ -87,7 +109,7 @@ impl Landing<'_> {
                 .map(|import| fetched.files_of(import))
                 .unwrap_or_default();
             if !files.is_empty() {
-                findings.extend(self.rescan_table(&part, &own, &files, &inspector)?);
+                findings.extend(self.rescan_table(&part, &own, &files, inspector)?);
             }
         }
         Ok(findings)
@@ -151,6 +173,11 @@ impl Landing<'_> {
         let Some(import) = dossier.import() else {
             return Ok(None);
         };
+        if let Some(set) = &import.file_set {
+            let written = self.write_listing(dossier.request, set, staged, folder)?;
+            let edit = Edit::append(&written);
+            return Ok(Some((written, edit)));
+        }
         let scratch = self.site.layout.scratch();
         let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
         let Ok(fetched) = self.fetch(import, &inspector)? else {

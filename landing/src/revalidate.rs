@@ -16,7 +16,7 @@ use icelock_base::{Check, Error, Finding, Report, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::{Correction, Edit, Merge, Table, TableTransaction, Written};
 use icelock_ledger::{Dossier, Event, ImportDossier, Request, Staging};
-use icelock_site::{RejectionLimit, Source, TableName};
+use icelock_site::{FileFeed, RejectionLimit, Source, TableName};
 use icelock_validators::Landmarks;
 
 use crate::Landing;
@@ -138,6 +138,8 @@ pub fn revalidate(
     // Repeat the checks whose tables have changed, and keep what the reviewers have not seen.
     let reviewed = case.report.findings.clone();
     let linked = linked_if_changed(landing, request, case.import.checked_at, &tables, &replays)?;
+    let on_files = landing.recheck_files(request, &mut case)?;
+    record_findings(&mut case.report, &on_files);
     let feed = request.feed().and_then(|name| landing.site.feeds.get(name));
     let mut has_effect_changed = false;
     for (position, table) in tables.iter().enumerate() {
@@ -437,6 +439,9 @@ impl Landing<'_> {
 
     /// Returns the version of the contract that the reviewers saw, which may not be today's.
     pub(crate) fn approved_contract(&self, dossier: &Dossier) -> Result<Contract> {
+        if dossier.file_set().is_some() {
+            return Contract::parse(&FileFeed::listing_contract(), None);
+        }
         let Some(contract) = dossier.import().and_then(|import| import.contract.as_ref()) else {
             return Err(Error::fault(format!(
                 "{} names no contract",

@@ -94,6 +94,16 @@ impl<'a> Sealed<'a> {
         &self.files
     }
 
+    /// Takes out the files that are to be replaced by one.
+    pub fn take_files(&mut self, is_taken: impl Fn(&InputFile) -> bool) -> Vec<InputFile> {
+        self.files.extract_if(.., |file| is_taken(file)).collect()
+    }
+
+    pub fn add(&mut self, file: InputFile, copy: LocalCopy) {
+        self.files.push(file);
+        self.copies.push(copy);
+    }
+
     /// Puts the content of the encrypted file at this position in that file's place.
     pub fn replace(&mut self, position: usize, content: InputFile, copy: LocalCopy) {
         self.files[position] = content;

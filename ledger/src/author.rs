@@ -99,6 +99,9 @@ impl Request {
                 let feed = import.feed.as_ref().and_then(|feed| site.feeds.get(feed));
                 feed.is_some_and(|feed| feed.has_signer(person, self.created_at))
             }
+            RequestBody::Export(export) if export.is_submission => {
+                has_any(&[Role::Analyst, Role::Reader])
+            }
             RequestBody::Export(export) if export.is_whole_table => {
                 has_any(&[Role::Analyst, Role::Auditor])
             }

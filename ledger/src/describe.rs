@@ -61,6 +61,12 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
                 run.name, run.period
             )
         }
+        Event::Submitted { files, .. } => text::counted(files.len(), "file"),
+        Event::Voted(vote) if vote.change.is_some() => format!("{} must change", vote.file.name),
+        Event::Voted(vote) => format!("{} is accepted", vote.file.name),
+        Event::Returned { .. } => "for changes".to_owned(),
+        Event::Copied { folder } => format!("to {folder}"),
+        Event::Read(read) if let Some(file) = &read.file => format!("fetched {}", file.name),
         Event::Commented { .. } => "a message".to_owned(),
         Event::Requested { destination, .. } if entry.metrics.is_empty() => {
             format!("a document, to {destination}")

@@ -8,7 +8,7 @@ use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ChangeDossier, Effect, RequestId, Waived};
+use crate::{ChangeDossier, Effect, FileSet, RequestId, Submission, Waived};
 
 /// Everything that a reviewer vouches for. Its salted digest is the request's digest.
 /// It holds no cell values; the annexes that do are named by their own salted digests.
@@ -51,6 +51,29 @@ pub struct Inspected {
 pub struct SecondScanner {
     pub scanner: String,
     pub rules_digest: Digest,
+}
+
+impl Inspected {
+    /// `second_scanner` is that scanner's name, and the digest of its rules.
+    pub fn new(
+        scanner: String,
+        rules: usize,
+        rules_digest: Digest,
+        sandboxed: bool,
+        second_scanner: Option<(String, Digest)>,
+    ) -> Self {
+        let second_scanner = second_scanner.map(|(scanner, rules_digest)| SecondScanner {
+            scanner,
+            rules_digest,
+        });
+        Self {
+            scanner,
+            rules,
+            rules_digest,
+            sandboxed,
+            second_scanner,
+        }
+    }
 }
 
 /// The part of a dossier that describes a delivery.
@@ -105,6 +128,9 @@ pub struct ImportDossier {
     /// What the delivery brings to each further table. The fields above are about its first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more_tables: Vec<FurtherImport>,
+    /// This is set for a delivery to a feed of files. Its rows are then the list of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file_set: Option<FileSet>,
 }
 
 /// What a delivery brings to one of its tables, after the first.
@@ -225,10 +251,12 @@ pub struct ExportDossier {
     /// version 0.1.0 wrote, they cannot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_escaped: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub submission: Option<Submission>,
 }
 
 word_enum! {
-    DocumentKind { Receipt = "receipt", AuditReport = "audit_report", Table = "table" }
+    DocumentKind { Receipt = "receipt", AuditReport = "audit_report", Table = "table", Files = "files" }
 }
 
 impl ExportDossier {
@@ -255,7 +283,14 @@ impl ExportDossier {
             source_label: None,
             ledger_size: None,
             is_escaped: false,
+            submission: None,
         }
+    }
+
+    /// Returns the tables that the export's content may come from, other than its request's own.
+    pub fn other_tables(&self) -> impl Iterator<Item = &TableName> {
+        let read = self.submission.iter().flat_map(|files| &files.tables_read);
+        self.joined.keys().chain(read)
     }
 
     /// Returns the annex with the released cells of each of the export's tables.
@@ -339,6 +374,14 @@ impl Dossier {
         }
     }
 
+    pub fn file_set(&self) -> Option<&FileSet> {
+        self.import()?.file_set.as_ref()
+    }
+
+    pub fn submission(&self) -> Option<&Submission> {
+        self.export()?.submission.as_ref()
+    }
+
     pub fn staging(&self) -> Option<&Staging> {
         self.import()?.staging.as_ref()
     }
@@ -351,6 +394,12 @@ impl Dossier {
                 for part in import.parts() {
                     annexes.extend(part.profile);
                     annexes.extend(part.landmarks);
+                    annexes.extend(
+                        part.file_set
+                            .iter()
+                            .flat_map(|set| [set.summary, set.rules])
+                            .flatten(),
+                    );
                     annexes.extend(part.difference);
                     annexes.extend(part.rejections.as_ref().map(|rejections| rejections.list));
                 }
@@ -369,6 +418,7 @@ impl Dossier {
                 annexes.extend(export.released_cells());
                 annexes.extend(export.more);
                 annexes.extend(export.withheld);
+                annexes.extend(export.submission.as_ref().map(|files| files.screening));
             }
         }
         annexes.push(self.findings);

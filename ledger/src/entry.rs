@@ -12,7 +12,7 @@ use crate::store::from_json;
 use crate::{Commit, Event, Request, RequestId, Staging, Via, write_id_of_file};
 
 /// The highest version of the entries' format that this icelock can read.
-pub(crate) const ENTRY_FORMAT: i64 = 5;
+pub(crate) const ENTRY_FORMAT: i64 = 6;
 
 /// An entry as the ledger recorded it. Its JSON is a leaf of the Merkle tree.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

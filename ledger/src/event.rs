@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, Decision, Elsewhere, Erasure, Maintained, Policy, Read, Recorded, RequestId, SignIn,
-    SignatureRecord, Staging, Waiver, WithoutManifest,
+    SignatureRecord, Staging, Via, Vote, Waiver, WithoutManifest,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -93,6 +93,25 @@ pub enum Event {
         digest: Digest,
         files: Vec<FileDigest>,
         staging: Staging,
+        /// Whether the rows list files that are kept as they are.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        lists_files: bool,
+    },
+    /// Someone handed in files to be released, for the first time or as a new version.
+    Submitted {
+        files: Vec<FileDigest>,
+        /// The label that the request has from here on.
+        label: String,
+    },
+    Voted(Vote),
+    /// A reviewer sent submitted files back for changes.
+    Returned {
+        /// The digest of an annex with the reason.
+        reason: Digest,
+    },
+    /// A published delivery's files are about to appear in their feed's folder.
+    Copied {
+        folder: String,
     },
     /// An export or a change was stored for review under this digest.
     Frozen {
@@ -349,6 +368,9 @@ impl Event {
     /// Returns the lowest version of the entries' format that can hold this event, so that an older
     /// icelock refuses only what it cannot read.
     pub(crate) fn format(&self) -> i64 {
+        if self.needs_format_6() {
+            return 6;
+        }
         if self.needs_format_5() {
             return 5;
         }
@@ -383,6 +405,18 @@ impl Event {
             }
             | Self::ClockConfirmed { .. } => 2,
             _ => 1,
+        }
+    }
+
+    fn needs_format_6(&self) -> bool {
+        match self {
+            Self::Submitted { .. }
+            | Self::Voted(_)
+            | Self::Returned { .. }
+            | Self::Copied { .. } => true,
+            Self::Staged { lists_files, .. } => *lists_files,
+            Self::Read(read) => read.via == Via::Fetch,
+            _ => false,
         }
     }
 
@@ -465,10 +499,11 @@ impl Event {
     }
 
     /// Returns the delivered files, if this event records a delivery's disposition, or the arrival
-    /// of one without a manifest.
+    /// of one without a manifest. For a submission, it returns the submitted ones.
     pub fn delivered(&self) -> &[FileDigest] {
         match self {
             Self::Staged { files, .. }
+            | Self::Submitted { files, .. }
             | Self::Quarantined { files, .. }
             | Self::Duplicate { files, .. } => files,
             Self::Received {
@@ -501,7 +536,7 @@ impl Event {
     }
 
     /// Returns whether this event is a step in its request's life. A denial, a view, a read, a
-    /// comment or a call may name a request, but does not change it.
+    /// copy, a comment or a call may name a request, but does not change it.
     pub fn is_step(&self) -> bool {
         !matches!(
             self,
@@ -510,6 +545,7 @@ impl Event {
                 | Self::Called { .. }
                 | Self::Read(_)
                 | Self::Commented { .. }
+                | Self::Copied { .. }
         )
     }
 }

@@ -63,12 +63,20 @@ word_enum! {
         Dropped = "dropped",
         Undropped = "undropped",
         Deleted = "deleted",
+        Submitted = "submitted",
+        Voted = "voted",
+        Returned = "returned",
+        Copied = "copied",
     }
 }
 
 impl Event {
     pub fn kind(&self) -> EventKind {
         match self {
+            Self::Submitted { .. } => EventKind::Submitted,
+            Self::Voted(_) => EventKind::Voted,
+            Self::Returned { .. } => EventKind::Returned,
+            Self::Copied { .. } => EventKind::Copied,
             Self::Created { .. } => EventKind::Created,
             Self::KeyRotated { .. } => EventKind::KeyRotated,
             Self::Moved { .. } => EventKind::Moved,

@@ -8,10 +8,11 @@ use icelock_base::{Digest, FileDigest, Result};
 use crate::{Erasure, Event, EventKind, Kind, Recorded, RequestId, Session};
 
 /// The events that [`Originals::apply`] acts on.
-const RELEVANT_EVENTS: [EventKind; 9] = [
+const RELEVANT_EVENTS: [EventKind; 10] = [
     EventKind::Configured,
     EventKind::Received,
     EventKind::Staged,
+    EventKind::Submitted,
     EventKind::Quarantined,
     EventKind::Duplicate,
     EventKind::Released,

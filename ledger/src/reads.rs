@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use chrono::{DateTime, Utc};
-use icelock_base::{Digest, Result, word_enum};
+use icelock_base::{Digest, FileDigest, Result, word_enum};
 use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,10 +14,10 @@ use crate::{Event, EventKind, Recorded, Request, Search, Session};
 
 word_enum! {
     /// The way in which rows were read.
-    Via { Sql = "sql", Flight = "flight_sql", Catalog = "catalog" }
+    Via { Sql = "sql", Flight = "flight_sql", Catalog = "catalog", Fetch = "fetch" }
 }
 
-/// One query, or one load of a table by an engine.
+/// One query, one load of a table by an engine, or one fetch of a file.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Read {
     pub via: Via,
@@ -28,6 +28,9 @@ pub struct Read {
     pub query: Option<Digest>,
     /// The highest label of the tables, and of the columns that the query named or the engine got.
     pub label: String,
+    /// The file that was fetched.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<FileDigest>,
 }
 
 /// What a read reached in one table.
@@ -93,7 +96,7 @@ impl Session<'_> {
         let published_at = first_position(&history, &[EventKind::Published]);
         let purged_at = first_position(&history, &[EventKind::Purged]);
 
-        // These are its reviewers' queries of its staged rows.
+        // These are its reviewers' queries of its staged rows, and the fetches of its files.
         let mut reads = history;
         reads.retain(|recorded| matches!(recorded.entry.event, Event::Read(_)));
 

@@ -92,6 +92,8 @@ pub struct ExportRequest {
     /// This is empty for a document or a whole table.
     pub metrics: Vec<String>,
     pub is_whole_table: bool,
+    /// Whether it is of files that the requester has submitted.
+    pub is_submission: bool,
 }
 
 /// A change to a table or to the policy.
@@ -206,6 +208,10 @@ impl Request {
         }
     }
 
+    pub fn is_submission(&self) -> bool {
+        matches!(&self.body, RequestBody::Export(export) if export.is_submission)
+    }
+
     pub fn metrics(&self) -> &[String] {
         match &self.body {
             RequestBody::Export(export) => &export.metrics,
@@ -258,7 +264,11 @@ impl Request {
 
     /// Returns how many approvals the request needs under this quorum.
     pub fn approvals_under(&self, quorum: &Quorum) -> u32 {
-        let fewest = if self.is_exceptional() { 2 } else { 1 };
+        let fewest = if self.is_exceptional() || self.is_submission() {
+            2
+        } else {
+            1
+        };
         quorum.approvals.max(fewest)
     }
 

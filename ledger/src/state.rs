@@ -17,6 +17,7 @@ word_enum! {
         Quarantined = "quarantined",
         Duplicate = "duplicate",
         Approved = "approved",
+        Returned = "returned",
         Rejected = "rejected",
         Withdrawn = "withdrawn",
         Expired = "expired",
@@ -71,8 +72,16 @@ fn import_transition(state: State, event: EventKind) -> Option<State> {
 fn export_transition(state: State, event: EventKind) -> Option<State> {
     match (state, event) {
         (State::Checking, EventKind::Frozen) => Some(State::Pending),
-        (State::Checking | State::Pending, EventKind::Withdrawn) => Some(State::Withdrawn),
-        (State::Pending, EventKind::Expired) => Some(State::Expired),
+        (State::Checking | State::Pending | State::Returned, EventKind::Withdrawn) => {
+            Some(State::Withdrawn)
+        }
+        (State::Pending | State::Returned, EventKind::Expired) => Some(State::Expired),
+        (
+            State::Checking | State::Pending | State::Returned | State::Quarantined,
+            EventKind::Submitted,
+        ) => Some(State::Checking),
+        (State::Pending, EventKind::Voted) => Some(State::Pending),
+        (State::Pending, EventKind::Returned) => Some(State::Returned),
         (State::Approved, EventKind::Numbered | EventKind::Held) => Some(State::Approved),
         (State::Approved, EventKind::Released) => Some(State::Released),
         _ => None,
@@ -142,6 +151,10 @@ impl Request {
             (Event::Revealed { .. }, RequestBody::Import(import)) => import.concealed_by = None,
             (Event::Numbered { sequence }, RequestBody::Export(export)) => {
                 export.sequence = Some(*sequence)
+            }
+            (Event::Submitted { label, .. }, RequestBody::Export(export)) => {
+                export.is_submission = true;
+                request.label = Some(label.clone());
             }
             (Event::Rechecked | Event::Reconsidered { .. }, _) => request.digest = None,
             (Event::Published, _) => request.record_publication(&recorded.entry),
@@ -252,6 +265,7 @@ impl Request {
                     sequence: None,
                     metrics: entry.metrics.clone(),
                     is_whole_table: *is_raw,
+                    is_submission: false,
                 };
                 let mut request = new(RequestBody::Export(export), *key, Some(label.clone()));
                 request.snapshot = entry.snapshot;

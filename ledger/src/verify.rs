@@ -318,6 +318,11 @@ fn annexes_named_by(event: &Event) -> Vec<Digest> {
         Event::Denied { reason, .. }
         | Event::KeyRotated { reason, .. }
         | Event::ClockConfirmed { reason, .. }
+        | Event::Returned { reason }
+        | Event::Voted(crate::Vote {
+            change: Some(reason),
+            ..
+        })
         | Event::Commented { text: reason, .. }
         | Event::Waived(Waiver { reason, .. }) => vec![*reason],
         Event::Held { reason, .. }

@@ -3,7 +3,7 @@
 use icelock_base::{Error, Result, clock};
 pub use icelock_changes::ChangeBody;
 use icelock_changes::Requester;
-use icelock_ledger::{Entry, Request, RequestId};
+use icelock_ledger::{Action, Entry, Request, RequestId};
 use icelock_site::{LockName, Site, TableName};
 use icelock_trust::{Person, Role};
 
@@ -43,11 +43,17 @@ pub fn propose(gate: &Writer<'_>, caller: &Caller<'_>, body: &ChangeBody) -> Res
                 .hint("have a reviewer or an auditor ask for it"),
         )
     };
-    gate.record_if_refused(action, person, opened, |entry| Entry {
+    let id = gate.record_if_refused(action, person, opened, |entry| Entry {
         request: body.delivery,
         table: body.table.clone(),
         ..entry
-    })
+    })?;
+    // A purge hides its deliveries at once.
+    if body.action == Action::Purge {
+        crate::recovery::update_folders(gate)
+            .map_err(|fault| fault.at(format_args!("{id} is open")))?;
+    }
+    Ok(id)
 }
 
 /// Deletes the rows of a dropped table whose time is up. Returns whether it did or, with

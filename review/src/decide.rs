@@ -9,9 +9,9 @@ use icelock_ledger::{
 use icelock_trust::Namespace;
 
 use crate::comments::require_message;
-use crate::recovery::{carry_out, give_up};
+use crate::recovery::{carry_out, give_up, update_folders};
 use crate::view::THE_REQUEST;
-use crate::{Caller, Gate, Signing, intake};
+use crate::{Caller, Gate, Signing, intake, submissions};
 
 /// A decision that is yet to be signed.
 pub struct DecisionRequest<'a> {
@@ -116,8 +116,15 @@ pub fn decide(
 
     // A delivery of several tables whose approvals have lapsed goes through its checks again.
     drop(request_lock);
-    if gate.ledger().read()?.request(id)?.state == State::Checking {
+    let request = gate.ledger().read()?.request(id)?;
+    if request.state == State::Checking {
         intake::check_one(gate, id)?;
+    }
+    if request
+        .tables()
+        .any(|table| gate.site().file_feed_of(table).is_some())
+    {
+        update_folders(gate)?;
     }
     Ok(())
 }
@@ -242,6 +249,9 @@ fn record_decision(
         if decision_request.digest.is_none() {
             require_unchanged_since_seen(transaction, id, &person.name)?;
         }
+        if request.is_submission() {
+            submissions::accept_remaining_files(gate, transaction, &request, person)?;
+        }
     }
 
     let decision = sign_decision(gate, transaction, caller, decision_request, &panel, digest)?;
@@ -333,11 +343,11 @@ fn require_still_approvable(
         Subject::Export(export) => {
             Exporter::require_open_tables(
                 transaction,
-                request.table.iter().chain(export.joined.keys()),
+                request.table.iter().chain(export.other_tables()),
             )?;
             gate.exporter()
                 .still_permitted(transaction, request, export)?;
-            Ok(())
+            submissions::require_no_changes_wanted(gate, transaction, request)
         }
     }
 }
@@ -361,7 +371,7 @@ fn approve_if_complete(
 }
 
 /// Fails if the request has a newer dossier than the one that `reviewer` may have seen.
-fn require_unchanged_since_seen(
+pub(crate) fn require_unchanged_since_seen(
     session: &mut Session<'_>,
     id: RequestId,
     reviewer: &str,

@@ -120,13 +120,13 @@ pub fn begin_export<'g>(gate: &'g Writer<'_>, purpose: &str) -> Result<&'g RuleS
             .hint("say with --purpose what it is for")
             .in_field("purpose"));
     }
-    gate.configuration().rules()
+    gate.rules()
 }
 
-/// Returns the time at which a pending export stops waiting for its reviewers, or `None` for any
+/// Returns the time at which a pending or returned export stops waiting for its reviewers, or `None` for any
 /// other request.
 pub(crate) fn expiry(gate: &Gate, request: &Request) -> Option<DateTime<Utc>> {
-    if request.state != State::Pending {
+    if !matches!(request.state, State::Pending | State::Returned) {
         return None;
     }
     let destination = gate.site().destinations.get(request.destination()?)?;
@@ -177,7 +177,7 @@ fn record_withdrawal(
         ))
         .hint("a reviewer can reject it"));
     }
-    if request.state != State::Pending {
+    if !matches!(request.state, State::Pending | State::Returned) {
         return Err(Error::refused(format!(
             "{id} is {}, and only a pending request can be withdrawn",
             request.state

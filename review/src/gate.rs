@@ -10,6 +10,7 @@ use icelock_lakehouse::Lakehouse;
 use icelock_landing::{AttemptCache, Landing};
 use icelock_ledger::{Ledger, Search};
 use icelock_site::{Clock, Layout, Site, Time, Vault};
+use icelock_validators::RuleSet;
 use tokio::runtime::Handle;
 
 use crate::reload::BrokenEdit;
@@ -120,6 +121,11 @@ impl Gate {
         &self.configuration
     }
 
+    /// Returns the scan rules that are in force.
+    pub fn rules(&self) -> Result<&RuleSet> {
+        self.configuration.rules(&self.ledger)
+    }
+
     pub fn changer(&self) -> Changer<'_> {
         Changer::new(
             &self.configuration,
@@ -219,7 +225,7 @@ impl Gate {
             );
         }
 
-        configuration.rules()?;
+        configuration.rules(&self.ledger)?;
         let changer = self.changer().under(configuration);
         changer.exporter.validate()?;
         changer.landing.validate()?;

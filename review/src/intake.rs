@@ -53,7 +53,7 @@ pub fn ingest(
 /// Has quarantined deliveries checked afresh: those in `ids`, and the backlog of `feed`. It makes a
 /// pass over the inbox, where their late files may lie.
 pub fn recheck(gate: &Gate, ids: &[RequestId], feed: Option<&str>) -> Result<Pass> {
-    gate.configuration().rules()?;
+    gate.rules()?;
     let recorder = gate.recorder()?;
     let landing = recorder.landing();
     let backlog = match feed {
@@ -85,7 +85,7 @@ pub fn reopen(gate: &Writer<'_>, caller: &Caller<'_>, id: RequestId, reason: &st
             .hint("give one with --reason")
             .in_field("reason"));
     }
-    gate.configuration().rules()?;
+    gate.rules()?;
     let request = gate.visible_request(caller.viewer(), id, "reopen")?;
     let person = caller.person;
     gate.record_if_refused(
@@ -147,7 +147,7 @@ fn recover_and_pass(
     origin: Origin<'_>,
     is_skipped: impl Fn(RequestId) -> bool,
 ) -> Result<Pass> {
-    let rules = gate.configuration().rules()?;
+    let rules = gate.rules()?;
     let Writer { recovery, .. } = gate.recorder()?.recover_except(&is_skipped)?;
     gate.require_signers()?;
     let followed = follow_configuration(gate);

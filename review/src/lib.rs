@@ -26,6 +26,7 @@ pub mod reports;
 pub mod sight;
 mod signing;
 pub mod status;
+pub mod submissions;
 pub mod tables;
 pub mod view;
 pub mod waive;

@@ -52,6 +52,9 @@ pub(crate) fn recover(
         recovery.carried_out.extend(retried.carried_out);
         recovery.faults = retried.faults;
     }
+    recovery
+        .faults
+        .extend(gate.landing().update_folders(false)?);
     Ok(recovery)
 }
 
@@ -72,6 +75,16 @@ pub(crate) fn carry_out(gate: &Gate, id: RequestId) -> Result<()> {
         gate.landing().discard_staged(id)
     };
     gate.ledger().record_blocker(id, outcome)
+}
+
+/// Brings the feeds' folders up to date, after something was published, taken back or concealed.
+pub(crate) fn update_folders(gate: &Gate) -> Result<()> {
+    match gate.landing().update_folders(true)?.pop() {
+        Some((_, fault)) => {
+            Err(fault.hint("mend that, and `icelock ingest` or `serve` goes on with it"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Lets a request's kind clear up, in the transaction that ends the request without carrying it
@@ -116,12 +129,15 @@ fn expire_exports(gate: &Recorder<'_>) -> Result<()> {
     let now = Clock::of(&gate.site().layout).read()?.earliest();
     let is_due = |request: &Request| expiry(gate, request).is_some_and(|expiry| expiry <= now);
 
-    let filter = RequestFilter {
-        state: Some(State::Pending),
-        kind: Some(Kind::Export),
-        ..RequestFilter::default()
-    };
-    let pending = gate.ledger().read()?.requests(&filter)?;
+    let mut pending = Vec::new();
+    for state in [State::Pending, State::Returned] {
+        let filter = RequestFilter {
+            state: Some(state),
+            kind: Some(Kind::Export),
+            ..RequestFilter::default()
+        };
+        pending.extend(gate.ledger().read()?.requests(&filter)?);
+    }
     for listed in pending.iter().filter(|request| is_due(request)) {
         gate.write(|transaction| {
             // Someone may have decided it since it was listed.

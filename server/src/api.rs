@@ -135,18 +135,23 @@ impl ApiRoute {
             let reply = match method {
                 Method::Get => (self.handler)(call, Input::Query(&call.query_text()))?,
                 Method::Post => (self.handler)(call, Input::Json(call.body))?,
+                Method::Upload => {
+                    (self.handler)(call, Input::Json(call.form_field("request").as_bytes()))?
+                }
             };
             Ok(respond(call, reply))
         };
 
+        let takes_files = method == Method::Upload;
         let method = match method {
             Method::Get => HttpMethod::GET,
-            Method::Post => HttpMethod::POST,
+            Method::Post | Method::Upload => HttpMethod::POST,
         };
         Route {
             method,
             path: format!("{PREFIX}{path}"),
             is_public,
+            takes_files,
             lane: if path == operations::reading::SQL.path {
                 Lane::Query
             } else {
@@ -159,6 +164,9 @@ impl ApiRoute {
 
 /// Turns a reply into a response, with the headers for a download or for the next page.
 pub fn respond(call: &HttpCall<'_>, reply: Reply) -> Response {
+    if let Some(file) = reply.stream {
+        return crate::download::respond(file);
+    }
     let mut answer = response(StatusCode::OK, reply.content_type, reply.body);
     if let Some(name) = reply.file_name {
         answer = with_header(

@@ -7,6 +7,7 @@ use axum::body::Bytes;
 use axum::http::{HeaderMap, Uri, header};
 use icelock_api::{Call, Input, Operation, Output, Parameter};
 use icelock_base::{Error, Result};
+use icelock_review::submissions::Upload;
 use icelock_review::{Caller, Gate, Viewer};
 use serde::de::DeserializeOwned;
 
@@ -21,6 +22,8 @@ pub struct HttpCall<'a> {
     pub uri: &'a Uri,
     pub headers: &'a HeaderMap,
     pub body: &'a Bytes,
+    /// The files of a form, each with the name of its field. `body` then has the other fields.
+    pub uploads: &'a [(String, Upload)],
     /// The one part of the path that varies. It is empty if the route has none.
     pub parameter: &'a str,
     pub signed_in: Option<SignedIn<'a>>,
@@ -59,7 +62,8 @@ impl<'a> HttpCall<'a> {
     /// Returns the site and the caller in the form that an operation takes. Fails if no one is
     /// signed in.
     pub fn api_call(&self) -> Result<Call<'_>> {
-        Ok(Call::over_http(self.gate, self.caller()?))
+        let uploads = self.uploads.iter().map(|(_, upload)| upload.clone());
+        Ok(Call::over_http(self.gate, self.caller()?).with_uploads(uploads.collect()))
     }
 
     /// Parses the part of the path that varies. A path that cannot name anything is answered like

@@ -6,24 +6,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::response::Response;
 use axum::routing::{MethodFilter, on};
 use icelock_base::{Digest, Error, ErrorKind, Result};
-use icelock_review::Gate;
 use icelock_review::reading::catalog::TableCache;
+use icelock_review::{Gate, submissions};
 use serde_json::json;
 
 use crate::call::{HttpCall, SignedIn};
-use crate::lanes::Lanes;
+use crate::lanes::{Lane, Lanes};
 use crate::oidc::Discovery;
 use crate::proof::Challenges;
 use crate::route::{Route, redirect, response, with_header};
 use crate::sessions::{SESSION_COOKIE, Session, Sessions};
 use crate::throttle::Throttle;
+use crate::upload::{self, Allowance, Uploads};
 use crate::{api, console, engines, mcp};
 
 pub const MAX_BODY_BYTES: usize = 256 << 10;
@@ -125,15 +126,22 @@ fn no_such_page(_: &HttpCall<'_>) -> Result<Response> {
 async fn serve(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
     let (mut parts, body) = request.into_parts();
     let parameter = path_parameter(&mut parts).await;
-    let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_BODY_BYTES)).await;
-
-    let response = match body {
-        Ok(Ok(body)) => {
-            let request = BufferedRequest {
-                parts,
-                body,
-                parameter,
-            };
+    let mut request = BufferedRequest {
+        parts,
+        body: Bytes::new(),
+        uploads: Uploads::default(),
+        parameter,
+    };
+    let read = if route.takes_files {
+        read_upload(&app, request, body).await
+    } else {
+        read_body(body).await.map(|body| {
+            request.body = body;
+            request
+        })
+    };
+    let response = match read {
+        Ok(request) => {
             let answered = app.run(route.lane, move |app, gate| {
                 answer(app, gate, &route, &request)
             });
@@ -141,24 +149,102 @@ async fn serve(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
                 .await
                 .unwrap_or_else(|fault| json_error(StatusCode::SERVICE_UNAVAILABLE, &fault))
         }
+        Err(refusal) => *refusal,
+    };
+    with_security_headers(&app, response)
+}
+
+async fn read_body(body: Body) -> Result<Bytes, Box<Response>> {
+    match tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_BODY_BYTES)).await {
+        Ok(Ok(body)) => Ok(body),
         Ok(Err(_)) => {
             let error =
                 Error::invalid("the body is larger than 256 KiB, or was cut off").hint("send less");
-            json_error(StatusCode::PAYLOAD_TOO_LARGE, &error)
+            Err(json_error(StatusCode::PAYLOAD_TOO_LARGE, &error).into())
         }
-        Err(_) => json_error(
+        Err(_) => Err(json_error(
             StatusCode::REQUEST_TIMEOUT,
             &Error::fault("the body took too long"),
-        ),
+        )
+        .into()),
+    }
+}
+
+/// Reads a form with files. No byte of it is taken from anyone who may not submit files.
+async fn read_upload(
+    app: &Arc<App>,
+    request: BufferedRequest,
+    body: Body,
+) -> Result<BufferedRequest, Box<Response>> {
+    let admitted = app.run(Lane::Gate, move |app, gate| {
+        Ok((admit_upload(app, gate, &request)?, request))
+    });
+    let admitted: Result<_, Box<Response>> = admitted
+        .await
+        .map_err(|fault| json_error(StatusCode::SERVICE_UNAVAILABLE, &fault))?;
+    let (allowance, mut request) = admitted?;
+
+    let content_type = request
+        .parts
+        .headers
+        .get(header::CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok());
+    let received = upload::receive(content_type.unwrap_or_default(), body, &allowance).await;
+    (request.body, request.uploads) =
+        received.map_err(|error| json_error(status_of(error.kind), &error))?;
+    Ok(request)
+}
+
+fn admit_upload(
+    app: &App,
+    gate: &Gate,
+    request: &BufferedRequest,
+) -> Result<Allowance, Box<Response>> {
+    let mut call = request.call(app, gate);
+    gate.require_people()
+        .map_err(|error| error_response(&call, StatusCode::SERVICE_UNAVAILABLE, &error))?;
+    call.signed_in = authenticate(&call);
+    let Ok(caller) = call.caller() else {
+        return Err(ask_to_sign_in(&call, &request.parts.method).into());
     };
-    with_security_headers(&app, response)
+    let max_bytes = submissions::upload_limit(gate, caller)
+        .map_err(|error| error_response(&call, status_of(error.kind), &error))?;
+    let allowance = Allowance {
+        scratch: gate.site().layout.scratch(),
+        max_bytes,
+    };
+    let length = call
+        .header(header::CONTENT_LENGTH)
+        .and_then(|length| length.parse().ok());
+    allowance
+        .require_room_for(length.unwrap_or(0))
+        .map_err(|error| error_response(&call, StatusCode::PAYLOAD_TOO_LARGE, &error))?;
+    Ok(allowance)
 }
 
 /// An HTTP request whose body has been read in full.
 struct BufferedRequest {
     parts: Parts,
     body: Bytes,
+    uploads: Uploads,
     parameter: String,
+}
+
+impl BufferedRequest {
+    /// Returns the request as a handler sees it, with no one signed in yet.
+    fn call<'a>(&'a self, app: &'a App, gate: &'a Gate) -> HttpCall<'a> {
+        HttpCall {
+            app,
+            gate,
+            peer: peer_address(&self.parts),
+            uri: &self.parts.uri,
+            headers: &self.parts.headers,
+            body: &self.body,
+            uploads: &self.uploads.files,
+            parameter: &self.parameter,
+            signed_in: None,
+        }
+    }
 }
 
 /// Returns the part of the path that varies, or an empty string if the route has none.
@@ -174,22 +260,8 @@ async fn path_parameter(parts: &mut Parts) -> String {
 
 /// Takes a request through each check in turn, and then to its route's handler.
 fn answer(app: &App, gate: &Gate, route: &Route, request: &BufferedRequest) -> Response {
-    let BufferedRequest {
-        parts,
-        body,
-        parameter,
-    } = request;
-    let peer = peer_address(parts);
-    let mut call = HttpCall {
-        app,
-        gate,
-        peer,
-        uri: &parts.uri,
-        headers: &parts.headers,
-        body,
-        parameter,
-        signed_in: None,
-    };
+    let parts = &request.parts;
+    let mut call = request.call(app, gate);
 
     if let Err(error) = require_usable_configuration(gate, route) {
         return error_response(&call, StatusCode::SERVICE_UNAVAILABLE, &error);
@@ -339,7 +411,8 @@ fn json_error(status: StatusCode, error: &Error) -> Response {
 }
 
 pub fn with_security_headers(app: &App, mut response: Response) -> Response {
-    // The pages that use a passkey have a policy of their own, which lets their one script run.
+    // The pages that use a passkey have a policy of their own, which lets their one script run. So
+    // has a file from the vault.
     for (name, value) in SECURITY_HEADERS {
         if name != header::CONTENT_SECURITY_POLICY || !response.headers().contains_key(&name) {
             response

@@ -12,6 +12,7 @@ mod api;
 mod call;
 mod console;
 mod dispatch;
+mod download;
 mod engines;
 mod lanes;
 mod listen;
@@ -22,6 +23,7 @@ mod proof;
 mod route;
 mod sessions;
 mod throttle;
+mod upload;
 
 pub use api::openapi;
 pub use dispatch::served_routes;

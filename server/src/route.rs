@@ -20,6 +20,8 @@ pub struct Route {
     /// Whether the route is served without credentials.
     pub is_public: bool,
     pub lane: Lane,
+    /// Whether its body is a form with files in it.
+    pub takes_files: bool,
     pub handler: Handler,
 }
 
@@ -31,6 +33,7 @@ impl Route {
             path: path.to_owned(),
             is_public: false,
             lane: Lane::Gate,
+            takes_files: false,
             handler: Box::new(handler),
         }
     }
@@ -39,6 +42,13 @@ impl Route {
     pub fn querying(self) -> Self {
         Self {
             lane: Lane::Query,
+            ..self
+        }
+    }
+
+    pub fn taking_files(self) -> Self {
+        Self {
+            takes_files: true,
             ..self
         }
     }

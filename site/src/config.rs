@@ -12,8 +12,8 @@ use schemars::JsonSchema;
 use crate::layout::RULES;
 use crate::sources::read_rules;
 use crate::{
-    Agent, Console, Decryption, Exports, Feed, Layout, Limits, Maintenance, Monitoring, ReaderList,
-    Reading, Review, Source, Storage, TableName,
+    Agent, Console, Decryption, Exports, Feed, FileType, Layout, Limits, Maintenance, Monitoring,
+    ReaderList, Reading, Review, Source, Storage, TableName,
 };
 
 /// One version of a site's configuration, with every file that it is made of.
@@ -110,6 +110,12 @@ pub struct Destination {
     pub retention: Duration,
     /// This is set if whole tables may be exported to this destination.
     pub raw_tables: bool,
+    /// This is set if files that people submit may be released to this destination.
+    pub files: bool,
+    /// The types of submitted file that may leave although reviewers cannot be shown all of them.
+    pub types: Vec<FileType>,
+    /// The most bytes that one submission may have.
+    pub max_size: u64,
     /// The keys to which its releases are encrypted.
     pub encrypt_to: Option<Recipients>,
 }
@@ -211,14 +217,28 @@ impl Site {
         join_labels(feed_labels.chain(other_labels.into_iter().flatten()))
     }
 
-    /// Returns the folders through which files enter and leave the site: the inbox and the
-    /// destinations.
+    /// Returns the folders through which files enter and leave the site: the inbox, the
+    /// destinations and the feeds' folders.
     pub fn transfer_folders(&self) -> impl Iterator<Item = &PathBuf> {
         let destinations = self
             .destinations
             .values()
             .map(|destination| &destination.path);
-        std::iter::once(&self.inbox.path).chain(destinations)
+        std::iter::once(&self.inbox.path)
+            .chain(destinations)
+            .chain(self.published_folders())
+    }
+
+    /// Returns the folders in which the published deliveries of feeds of files appear.
+    pub fn published_folders(&self) -> impl Iterator<Item = &PathBuf> {
+        self.feeds
+            .values()
+            .filter_map(|feed| feed.files.as_ref()?.folder.as_ref())
+    }
+
+    /// Returns the feed of files whose files a table lists, if it is such a table.
+    pub fn file_feed_of<'a>(&'a self, table: &'a TableName) -> Option<&'a Feed> {
+        self.feeds_of(table).find(|feed| feed.files.is_some())
     }
 
     /// Returns every person's keys, whether or not they are valid today.

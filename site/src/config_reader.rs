@@ -74,7 +74,7 @@ impl Site {
             let readers = reader.feed_readers(&site, feed)?;
             site.readers.extend(readers);
             let feed = reader.feed(&site, name, feed)?;
-            sources.push(feed.contract.clone());
+            sources.extend(feed.sources());
             site.feeds.insert(feed.name.clone(), feed);
         }
         for (name, table) in &written.tables {
@@ -308,6 +308,14 @@ impl Reader<'_> {
             );
         }
 
+        if site
+            .published_folders()
+            .any(|folder| folder.starts_with(&path) || path.starts_with(folder))
+        {
+            let problem = "this destination overlaps a feed's `folder`".to_owned();
+            let hint = "give each its own, so that nothing leaves unreviewed";
+            return self.refuse(&destination.path, problem, hint);
+        }
         Ok(Destination {
             name: self.name(name)?,
             path,
@@ -321,6 +329,9 @@ impl Reader<'_> {
             )?,
             max_rows: destination.max_rows,
             raw_tables: destination.raw_tables,
+            files: destination.files,
+            types: destination.types.clone(),
+            max_size: self.size(&destination.max_size, 1 << 30)?,
             encrypt_to: self.recipients(&destination.encrypt_to, sources)?,
             retention: self.duration(&destination.retention, 2557 * DAY)?,
             expires_after: self.duration(&destination.expires_after, 30 * DAY)?,

@@ -24,6 +24,7 @@ mod config_reader;
 mod console;
 mod decryption;
 mod feed;
+mod file_type;
 mod init;
 mod layout;
 mod limits;
@@ -45,7 +46,10 @@ pub use clock::{Clock, Time};
 pub use config::{Destination, Inbox, Inspection, Quorum, Site};
 pub use console::{Console, Oidc, Tls};
 pub use decryption::Decryption;
-pub use feed::{Feed, FeedTable, Mode, NameFacts, NamePattern, RejectionLimit};
+pub use feed::{
+    Companion, Feed, FeedTable, FileFeed, Mode, NameFacts, NamePattern, RejectionLimit,
+};
+pub use file_type::FileType;
 pub use icelock_store::{Lock, LockName, durable, failpoint};
 pub use init::init;
 pub use layout::{Layout, SETTINGS, SITE_PUBLIC_KEY};

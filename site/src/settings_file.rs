@@ -11,7 +11,8 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use crate::{Access, Agent, Exports, FileFormat, Mode, Source};
+use crate::feed::FeedKind;
+use crate::{Access, Agent, Exports, FileFormat, FileType, Mode, Source};
 
 const FORMAT: i64 = 1;
 
@@ -305,7 +306,16 @@ pub struct ClamAv {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Feed {
-    pub contract: Text,
+    pub kind: Option<FeedKind>,
+    pub types: Option<Vec<FileType>>,
+    pub max_file_size: Option<Text>,
+    pub max_size: Option<Text>,
+    pub requires: Option<Vec<String>>,
+    pub executables: Option<bool>,
+    pub cosign_keys: Option<Vec<Text>>,
+    pub folder: Option<Text>,
+    pub max_trial_size: Option<Text>,
+    pub contract: Option<Text>,
     pub object: Option<String>,
     pub label_column: Option<String>,
     pub table: Option<Text>,
@@ -387,6 +397,11 @@ pub struct Destination {
     pub retention: Option<Text>,
     #[serde(default)]
     pub raw_tables: bool,
+    #[serde(default)]
+    pub files: bool,
+    #[serde(default)]
+    pub types: Vec<FileType>,
+    pub max_size: Option<Text>,
     pub encrypt_to: Option<Spanned<OneOrMany>>,
 }
 

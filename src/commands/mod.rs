@@ -12,6 +12,7 @@ mod contract;
 mod decide;
 mod declare;
 mod documents;
+mod files;
 mod intake;
 mod reading;
 mod reports;
@@ -140,8 +141,8 @@ pub enum Command {
     Queue,
     /// List requests: deliveries, exports and changes
     List {
-        /// checking, pending, quarantined, duplicate, approved, rejected, withdrawn, expired,
-        /// published, released, retracted or purged
+        /// checking, pending, quarantined, duplicate, approved, returned, rejected, withdrawn,
+        /// expired, published, released, retracted or purged
         #[arg(long)]
         state: Option<State>,
         /// List only requests of this kind: delivery (or import), export or change
@@ -175,6 +176,8 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         to: Option<String>,
     },
+    /// Get the files of a published delivery to a feed of files. Each is recorded as a read
+    Fetch(files::FetchArgs),
     /// Query the published tables that you may read, or a delivery that you review
     Sql(SqlArgs),
     /// Make, list, renew or revoke the credentials with which your engines read
@@ -185,6 +188,18 @@ pub enum Command {
     Metrics(MetricsCommand),
     /// Ask for metrics to be released to a destination
     Export(ExportArgs),
+    /// Ask for files that you have made to be released, such as tables, charts and models
+    Submit(files::SubmitArgs),
+    /// Accept some of a submission's files, or ask for a change to them
+    Vote(files::VoteArgs),
+    /// Send a submission back to its requester for changes
+    Return {
+        /// The request's id, such as E-3
+        id: RequestId,
+        /// What the requester should do. They read this
+        #[arg(long, value_name = "TEXT")]
+        reason: String,
+    },
     /// List the saved reports, or run one
     #[command(subcommand)]
     Report(reports::ReportCommand),
@@ -414,6 +429,10 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         }
         Command::Erase(arguments) => tables::propose_erasure(context, arguments),
         Command::Unblock { id, why } => tables::propose_unblocking(context, id, why.reason),
+        Command::Fetch(arguments) => files::fetch(context, &arguments),
+        Command::Submit(arguments) => files::submit(context, arguments),
+        Command::Vote(arguments) => files::vote(context, arguments),
+        Command::Return { id, reason } => files::send_back(context, id, reason),
         Command::Sql(arguments) => reading::sql(context, arguments),
         Command::Client(command) => reading::client(context, command),
         Command::Reopen { id, reason } => requests::reopen(context, id, reason),

@@ -60,6 +60,10 @@ pub struct PackArgs {
     /// The folder to write the delivery into
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
+    /// Spread the delivery over discs of this size, such as 4GB, in DIR/disc-1, DIR/disc-2 and so
+    /// on. A larger file is cut into parts
+    #[arg(long, value_name = "SIZE")]
+    pub disc_size: Option<bytesize::ByteSize>,
     /// Check the files against this contract first, and state their number of rows in the manifest
     #[arg(long, value_name = "FILE")]
     pub contract: Option<PathBuf>,
@@ -166,6 +170,7 @@ pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
         label,
         rows,
         files: data,
+        disc_size: arguments.disc_size.map(|size| size.as_u64()),
     };
     let packed = parcel.pack(&key, out, &context.monitor)?;
     if let Some(log) = log {

@@ -78,3 +78,17 @@ pub fn table_sections(view: &RequestView) -> Vec<(String, String)> {
     }
     parts
 }
+
+/// Returns the headings and the bodies of the sections on a delivery of files.
+pub fn file_sections(view: &RequestView) -> Vec<(String, String)> {
+    let sections = view.file_set.iter().flat_map(|files| files.sections());
+    let rendered = sections.map(|section| {
+        let table = if section.sheet.rows.is_empty() {
+            String::new()
+        } else {
+            sheet(&section.sheet)
+        };
+        (section.heading, super::indented(&section.note) + &table)
+    });
+    rendered.collect()
+}

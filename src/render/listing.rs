@@ -152,6 +152,7 @@ fn note(view: &RequestView) -> String {
         | State::Rejected
         | State::Withdrawn
         | State::Expired
+        | State::Returned
         | State::Published
         | State::Released
         | State::Retracted

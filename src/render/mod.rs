@@ -17,6 +17,7 @@ mod profile;
 mod reading;
 mod request;
 mod status;
+mod submission;
 mod verification;
 
 use icelock_base::text::{or_blank, printable, time};

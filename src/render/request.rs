@@ -106,13 +106,25 @@ pub fn request(view: &RequestView) -> String {
             ("Sample rows", profile::sample(profile_view)),
         ]);
     }
-    let of_tables = delivery::table_sections(view);
+    let mut of_tables = delivery::table_sections(view);
+    of_tables.extend(delivery::file_sections(view));
+    if let Some(files) = view
+        .export
+        .as_ref()
+        .and_then(|export| export.submission.as_ref())
+    {
+        of_tables.extend(super::submission::sections(view, files));
+    }
     parts.extend(
         of_tables
             .iter()
             .map(|(heading, body)| (heading.as_str(), body.clone())),
     );
-    if let Some(export) = &view.export {
+    if let Some(export) = view
+        .export
+        .as_ref()
+        .filter(|export| export.submission.is_none())
+    {
         parts.extend(export::sections(view, export));
     }
     parts.extend([
@@ -194,6 +206,11 @@ fn state_detail(view: &RequestView) -> String {
         State::Released => text::list(view.files.iter().map(|file| &file.name)),
         State::Purged => or_blank(view.concealed_by.map(|purge| format!("see {purge}"))),
         State::Checking | State::Approved => or_blank(view.blocked_on.as_ref()),
+        State::Returned => format!(
+            "{} can send a new version, with `icelock submit --revises {}`",
+            view.author(),
+            view.id
+        ),
         State::Quarantined
         | State::Duplicate
         | State::Rejected
@@ -206,7 +223,9 @@ fn state_detail(view: &RequestView) -> String {
 /// Says what a pending request has staged, and what it is waiting for.
 fn pending_detail(view: &RequestView) -> String {
     let mut parts = Vec::new();
-    if let Some(branch) = &view.branch {
+    if let Some(files) = view.file_count {
+        parts.push(text::counted(files, "file"));
+    } else if let Some(branch) = &view.branch {
         let staged = match &view.effect {
             Some(effect) => effect.to_string(),
             None => row_count(view),
@@ -242,6 +261,13 @@ fn pending_detail(view: &RequestView) -> String {
 }
 
 fn published_detail(view: &RequestView) -> String {
+    if let Some(files) = view.file_count {
+        return format!(
+            "{}, listed in {}",
+            text::counted(files, "file"),
+            or_blank(view.table.as_ref())
+        );
+    }
     let action = match &view.effect {
         Some(effect) => format!("{effect} on"),
         None => format!("{} added to", row_count(view)),

@@ -41,6 +41,8 @@ pub enum LockName {
     /// Held while this table's main, columns or holds change. It has the table's namespace and
     /// name.
     Table(String, String),
+    /// Held while the folders of the feeds of files are brought up to date.
+    Folders,
 }
 
 /// This is the name of the lock's file or lease. Processes of different versions must agree on it,
@@ -63,6 +65,7 @@ impl fmt::Display for LockName {
             Self::ReleaseHistory(table) => write!(f, "memory of {table}"),
             Self::Import(number) => write!(f, "I-{number}"),
             Self::Export(number) => write!(f, "E-{number}"),
+            Self::Folders => f.write_str("folders"),
             Self::Table(namespace, name) => write!(f, "table {namespace}.{name}"),
         }
     }

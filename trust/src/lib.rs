@@ -23,11 +23,12 @@ pub use checksum_file::{ChecksumFile, StatedChecksum};
 pub use key::{PublicKey, SecretKey};
 pub use label::{Label, LabelScheme, Preset};
 pub use manifest::{
-    Headers, ListedFile, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX,
+    Headers, JoinedFile, ListedFile, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX,
     SIGNATURE_SUFFIXES, TABLE_SUFFIX, normalised_name, safe_relative_name,
     without_signature_suffix,
 };
 pub use marking::{LONGEST_MARKING, Markings};
 pub use person::{HeldKey, Lent, Person, Role};
+pub use signature::x509::cosign::CosignKey;
 pub use signature::{Content, Namespace, Proof, SignatureFault, Signed, passkey};
 pub use verifying_key::VerifyingKey;

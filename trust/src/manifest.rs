@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::fmt::Write as _;
 
-use icelock_base::{Check, FileDigest, Finding, text};
+use icelock_base::{Check, Digest, FileDigest, Finding, text};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::{Checksum, Signed, bag};
@@ -19,7 +19,7 @@ pub const SIGNATURE_SUFFIXES: [&str; 4] = [SIGNATURE_SUFFIX, ".minisig", ".asc",
 pub const TABLE_SUFFIX: &str = ".icelock-table.json";
 
 /// The newest version of the manifest format that this icelock reads.
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 /// A number in a header must be less than this.
 const HEADER_NUMBER_LIMIT: u64 = 1 << 53;
 /// The algorithms that a manifest's name can state, in order of preference.
@@ -49,6 +49,36 @@ pub struct Headers {
     pub rows: Option<u64>,
     /// Whether the values in the CSV files are escaped by [`icelock_base::formula::escape`].
     pub is_escaped: bool,
+    /// The number of discs over which the files are spread. The site waits for all of them.
+    pub discs: Option<u64>,
+    pub joined: Vec<JoinedFile>,
+}
+
+/// A file that travels in parts. Those are the listed files whose names begin with its own and
+/// `.part`, in the order of their names.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct JoinedFile {
+    pub name: String,
+    /// The SHA-256 of the whole file.
+    pub digest: Digest,
+}
+
+impl JoinedFile {
+    pub fn has_part(&self, name: &str) -> bool {
+        name.strip_prefix(&self.name)
+            .is_some_and(|rest| rest.starts_with(".part"))
+    }
+
+    fn parse(line: &str) -> Result<Self, String> {
+        match parse_file_line(line) {
+            Ok(ListedFile {
+                name,
+                checksum: Checksum::Sha256(digest),
+                ..
+            }) => Ok(Self { name, digest }),
+            _ => Err("Join must have a SHA-256 digest and the name of the whole file".to_owned()),
+        }
+    }
 }
 
 /// A file that a manifest lists.
@@ -199,7 +229,13 @@ impl Manifest {
             label,
             rows,
             is_escaped,
+            discs,
+            joined,
         } = &self.headers;
+        // An icelock that knows nothing of parts must not take each for a file.
+        if discs.is_some() || !joined.is_empty() {
+            write_header(&mut out, "Manifest-Format", Some(FORMAT_VERSION));
+        }
         write_header(&mut out, "Feed", feed.as_deref());
         write_header(&mut out, "Sequence", *sequence);
         write_header(&mut out, "Label", label.as_deref());
@@ -208,6 +244,10 @@ impl Manifest {
             write_header(&mut out, "Escaping", Some(icelock_base::formula::SCHEME));
         }
 
+        write_header(&mut out, "Discs", *discs);
+        for JoinedFile { name, digest } in joined {
+            write_header(&mut out, "Join", Some(format!("{}  {name}", digest.hex())));
+        }
         for file in &self.files {
             // As in sha256sum's output, a backslash before the digest says that the name is
             // escaped.
@@ -249,6 +289,15 @@ impl Headers {
             "escaping" if value == icelock_base::formula::SCHEME => {
                 std::mem::replace(&mut self.is_escaped, true)
             }
+            // A comment of an older manifest may begin with either word, and is still no header.
+            "discs" if value.parse::<u64>().is_ok() => self
+                .discs
+                .replace(parse_header_number(name, value)?)
+                .is_some(),
+            "join" if value.get(..32).is_some_and(is_hex) => {
+                self.joined.push(JoinedFile::parse(value)?);
+                false
+            }
             "manifest-format" => return check_format_version(name, value),
             _ => return Ok(()),
         };
@@ -277,6 +326,10 @@ fn parse_header_number(name: &str, value: &str) -> Result<u64, String> {
             text::clipped(value)
         )),
     }
+}
+
+fn is_hex(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn check_format_version(name: &str, value: &str) -> Result<(), String> {
@@ -484,6 +537,7 @@ mod tests {
                     None
                 },
                 is_escaped: random.bool(),
+                ..Headers::default()
             };
             let manifest = Manifest { headers, files };
             let text = if random.bool() {

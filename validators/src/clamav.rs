@@ -2,7 +2,7 @@
 //! runs outside the sandbox.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -19,6 +19,8 @@ const SIGNED_HEADER_BYTES: u64 = 512;
 pub struct Clamd<'a> {
     socket: PathBuf,
     database: PathBuf,
+    /// The size of the largest file that it scans whole.
+    max_bytes: u64,
     timeout: Duration,
     monitor: &'a Monitor,
 }
@@ -53,6 +55,7 @@ impl<'a> Clamd<'a> {
         Ok(Self {
             socket: socket.into(),
             database: database.into(),
+            max_bytes: max_file_size(&content),
             timeout,
             monitor,
         })
@@ -72,10 +75,47 @@ impl<'a> Clamd<'a> {
     /// Scans one file. An unreachable daemon is an error, so the inspection is tried again. A file
     /// that the daemon will not scan whole is a finding.
     pub fn scan(&self, file: &InputFile) -> Result<Vec<Finding>> {
-        let mut source = fs_err::File::open(&file.path)?;
         let task = self.monitor.task("scanning with ClamAV", file.bytes);
+        self.scan_stream(file, fs_err::File::open(&file.path)?, &task)
+    }
+
+    pub fn takes_whole(&self, file: &InputFile) -> bool {
+        file.bytes <= self.max_bytes
+    }
+
+    /// Scans a file that is beyond clamd's limits, as most models are, in overlapping pieces. A
+    /// piece of an archive could not be unpacked, so a packed file does not pass.
+    pub fn scan_large(&self, file: &InputFile, is_packed: bool) -> Result<Vec<Finding>> {
+        if is_packed {
+            return Ok(vec![unscanned_finding(
+                file,
+                "it is an archive beyond clamd's limits on size",
+            )]);
+        }
+        let task = self.monitor.task("scanning with ClamAV", file.bytes);
+        let piece = (self.max_bytes / 2).max(1024);
+        let mut source = fs_err::File::open(&file.path)?;
+        for start in (0..file.bytes).step_by((piece - piece / 16) as usize) {
+            source.seek(SeekFrom::Start(start))?;
+            let findings = self.scan_stream(file, Read::by_ref(&mut source).take(piece), &task)?;
+            if !findings.is_empty() {
+                return Ok(findings);
+            }
+        }
+        let problem = "it is beyond clamd's limits on size, so ClamAV scanned it in pieces";
+        Ok(vec![
+            Finding::warning(Check::Scan, problem).in_file(&file.name),
+        ])
+    }
+
+    fn scan_stream(
+        &self,
+        file: &InputFile,
+        mut source: impl Read,
+        task: &Task,
+    ) -> Result<Vec<Finding>> {
         let response = self.request(b"zINSTREAM\0", |stream| {
-            send_in_chunks(&mut source, stream, &task)
+            send_in_chunks(&mut source, stream, task)
         })?;
 
         let line = &response[0];
@@ -201,6 +241,26 @@ impl<'a> Clamd<'a> {
     }
 }
 
+/// Returns the lowest of clamd's limits on the size of a file. None of its defaults is below 25
+/// MiB, 0 is no limit, and it scans nothing beyond 2 GiB.
+fn max_file_size(content: &str) -> u64 {
+    let limit = |key| {
+        let written = config_value(content, key).unwrap_or("25M").to_uppercase();
+        let unit = if written.ends_with(['K', 'M', 'G']) {
+            "iB"
+        } else {
+            ""
+        };
+        let size = format!("{written}{unit}").parse::<bytesize::ByteSize>();
+        size.map_or(25 << 20, |size| size.as_u64())
+    };
+    let limits = ["StreamMaxLength", "MaxFileSize", "MaxScanSize"].map(limit);
+    limits
+        .into_iter()
+        .filter(|bytes| *bytes > 0)
+        .fold((2 << 30) - 3, u64::min)
+}
+
 /// Returns the last value that clamd's configuration gives to `key`.
 fn config_value<'a>(content: &'a str, key: &str) -> Option<&'a str> {
     let mut settings = content
@@ -212,7 +272,7 @@ fn config_value<'a>(content: &'a str, key: &str) -> Option<&'a str> {
 
 /// Sends a file as `INSTREAM` expects it: each chunk follows its length in four bytes, and an empty
 /// chunk ends the file.
-fn send_in_chunks(source: &mut fs_err::File, stream: &mut UnixStream, task: &Task) -> Result<()> {
+fn send_in_chunks(source: &mut impl Read, stream: &mut UnixStream, task: &Task) -> Result<()> {
     loop {
         let mut chunk = vec![0; 4];
         let length = Read::by_ref(source).take(1 << 20).read_to_end(&mut chunk)?;

@@ -13,6 +13,7 @@ use icelock_trust::encryption::WrappedKeys;
 use tempfile::TempDir;
 
 use crate::clamav::Clamd;
+use crate::examine::Facts;
 use crate::members::Members;
 use crate::protocol::{Item, Job, Purpose, Rejections};
 use crate::supervisor::BatchSink;
@@ -52,6 +53,9 @@ pub struct Inspection {
     /// For each shape in which files with rows came, the added columns that they lack. Today's
     /// shape lacks none.
     pub shapes: BTreeSet<Vec<String>>,
+    /// What an examination has found out.
+    pub facts: Facts,
+    pub(crate) compiled_rules: String,
     pub(crate) wrapped_keys: Option<WrappedKeys>,
     pub(crate) signatures: Vec<u8>,
 }
@@ -227,7 +231,7 @@ impl<'a> Inspector<'a> {
 
     /// Returns the ClamAV client, if one is configured. An inspector without rules does not use
     /// ClamAV either.
-    fn clamd(&self) -> Result<Option<Clamd<'a>>> {
+    pub(crate) fn clamd(&self) -> Result<Option<Clamd<'a>>> {
         if self.rules.is_none() {
             return Ok(None);
         }
@@ -243,7 +247,8 @@ impl<'a> Inspector<'a> {
 
     /// Builds the job for one worker. `warnings` are those that earlier workers found.
     pub(crate) fn job(&self, items: Vec<Item>, purpose: Purpose, warnings: Vec<Finding>) -> Job {
-        let memory = self.memory_for(&items);
+        let known_values = purpose.known_values().and_then(|path| path.metadata().ok());
+        let memory = self.memory_for(&items) + known_values.map_or(0, |file| 2 * file.len());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // Each thread holds a few blocks, so the memory limit also limits the threads, to one for
         // each 128 MiB.

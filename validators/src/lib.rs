@@ -29,7 +29,8 @@
 //!
 //! Read [`Inspector::inspect`] in `inspector.rs`, then `supervisor.rs` for the life of one worker,
 //! then `worker/` for the steps inside it. The reader of each format (`csv/`, `json/`, `xml/`,
-//! `columnar/`) builds blocks of typed rows, and `block.rs` checks them.
+//! `columnar/`) builds blocks of typed rows, and `block.rs` checks them. Files that cross the gate
+//! as they are go through `examine/` instead.
 
 mod batch_codec;
 mod block;
@@ -42,6 +43,7 @@ mod constraints;
 mod csv;
 mod decrypt;
 mod draft;
+mod examine;
 mod format;
 mod inspector;
 mod job_output;
@@ -67,10 +69,16 @@ mod xml;
 
 pub use decrypt::{Decrypted, is_wrapped};
 pub use draft::{Draft, DraftColumn, Setting};
+pub use examine::{
+    Advisories, Brief, Component, Facts, FileFacts, Hits, KnownValues, Preview, PreviewTable,
+    RuleFile, Vulnerability,
+};
 use icelock_base::{Check, Finding};
 use icelock_site::Limits;
 pub use inspector::{Inspection, Inspector, OpenedArchive, Unpacked};
-pub use names::{Partition, flat_name, is_job_marker, is_litter, partitions, unfinished_table};
+pub use names::{
+    Partition, flat_name, is_job_marker, is_litter, partitions, unfinished_table, unflattened_name,
+};
 pub use protocol::{InputFile, Labelling, Landmarks, Rejections};
 pub use rules::RuleSet;
 

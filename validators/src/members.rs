@@ -24,6 +24,7 @@ pub struct Members<'a> {
     received: Vec<(usize, Item)>,
     /// The file of the member that is being received.
     current_file: Option<fs_err::File>,
+    created_files: u64,
     unpacked_bytes: u64,
     delivered_bytes: u64,
 }
@@ -48,6 +49,7 @@ impl<'a> Members<'a> {
             folder: None,
             received: Vec::new(),
             current_file: None,
+            created_files: 0,
             unpacked_bytes: 0,
             delivered_bytes,
         }
@@ -73,7 +75,8 @@ impl<'a> Members<'a> {
             Some(folder) => folder,
             None => create_private_folder(self.scratch)?,
         };
-        let path = folder.path().join(self.file_count().to_string());
+        let path = folder.path().join(self.created_files.to_string());
+        self.created_files += 1;
         self.folder = Some(folder);
         self.current_file = Some(fs_err::File::create(&path)?);
 
@@ -153,6 +156,22 @@ impl<'a> Members<'a> {
             .map(|(_, item)| item.file)
             .collect();
         (files, self.folder)
+    }
+
+    /// Returns a list of only the members that the last worker sent. The items before them are
+    /// done with, so those that are members are deleted.
+    pub fn into_next_round(mut self) -> Self {
+        for item in self
+            .items
+            .iter()
+            .filter(|item| item.made != Made::Delivered)
+        {
+            // The whole folder is removed in the end, so a failure here only costs room.
+            let _ = fs_err::remove_file(&item.file.path);
+        }
+        self.items = self.received.drain(..).map(|(_, item)| item).collect();
+        self.current_file = None;
+        self
     }
 
     /// Returns the files that were not replaced by what they hold, and the folder of the members.

@@ -142,7 +142,11 @@ pub fn partitions(name: &str) -> Vec<Partition> {
 fn folders_in_flat_name(name: &str) -> Vec<&str> {
     let pieces: Vec<&str> = name.split(',').collect();
     match pieces.as_slice() {
-        [stem, folders @ .., _] if ends_in_sequence_number(stem) => folders.to_vec(),
+        [stem, folders @ .., _] if ends_in_sequence_number(stem) => folders
+            .iter()
+            .copied()
+            .filter(|folder| is_partition_folder(folder))
+            .collect(),
         _ => Vec::new(),
     }
 }
@@ -173,17 +177,38 @@ fn percent_decode(text: &str) -> String {
     }
 }
 
-/// Returns the name of a file in a delivery, which has no folders but keeps the partitions of
-/// `path`. `stem` ends in the sequence number.
-pub fn flat_name(stem: &str, path: &str) -> String {
-    let kept: Vec<String> = partition_folders(path)
-        .map(|folder| folder.replace(',', "%2C"))
-        .collect();
+/// Returns the name of a file in a delivery, which has no folders. It keeps the partitions of
+/// `path`, and its last `depth` folders. `stem` ends in the sequence number.
+pub fn flat_name(stem: &str, path: &str, depth: usize) -> String {
+    let all = Vec::from_iter(folders(path));
+    let (outer, inner) = all.split_at(all.len().saturating_sub(depth));
+    let partitions = outer.iter().filter(|folder| is_partition_folder(folder));
+    let kept = Vec::from_iter(
+        partitions
+            .chain(inner)
+            .map(|folder| folder.replace(',', "%2C")),
+    );
     let base = path.rsplit('/').next().unwrap_or(path);
     if kept.is_empty() {
         format!("{stem}.{base}")
     } else {
         format!("{stem},{},{}", kept.join(","), base.replace(',', "%2C"))
+    }
+}
+
+/// Undoes [`flat_name`], if the manifest and the file have its stem. Any other name is returned as
+/// it is.
+pub fn unflattened_name(manifest: &str, name: &str) -> String {
+    let stem = manifest
+        .trim_end_matches(".sha256")
+        .trim_end_matches(".encrypted");
+    let rest = name
+        .strip_prefix(stem)
+        .filter(|_| ends_in_sequence_number(stem));
+    match rest.and_then(|rest| rest.split_at_checked(1)) {
+        Some((".", base)) => base.to_owned(),
+        Some((",", path)) => path.replace(',', "/").replace("%2C", ","),
+        _ => name.to_owned(),
     }
 }
 
@@ -241,13 +266,13 @@ mod tests {
             ]
         );
         assert_eq!(
-            partitions(&flat_name("orders-000041", path)),
+            partitions(&flat_name("orders-000041", path, 0)),
             partitions(path)
         );
         assert_eq!(
             partitions(&format!(
                 "{}/Sheet1",
-                flat_name("orders-000041", "a=1/b.xlsx")
+                flat_name("orders-000041", "a=1/b.xlsx", 0)
             ))
             .len(),
             1

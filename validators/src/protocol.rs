@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use icelock_base::{Check, Digest, Finding, RejectedRow, Report, Severity};
@@ -14,6 +14,7 @@ use icelock_trust::encryption::{SessionKey, WrappedKeys};
 use serde::{Deserialize, Serialize};
 
 use crate::Draft;
+use crate::examine::{Examining, Facts, Place, RuleFile};
 use crate::names::{is_job_marker, is_job_part, is_litter};
 
 /// The tag of a [`Job`] or a [`Message`], as JSON.
@@ -117,6 +118,20 @@ pub enum Purpose {
     /// Send the members of one archive: all of them, or only a bag's tag manifests and their
     /// signatures.
     OpenBag { is_whole: bool },
+    /// Scan the files and all that they hold, and say what they are.
+    Examine(Box<Examining>),
+    /// Compile these rules.
+    Compile(Vec<RuleFile>),
+}
+
+impl Purpose {
+    /// Returns the file of the values that an examination searches for, if it has one.
+    pub fn known_values(&self) -> Option<&Path> {
+        match self {
+            Self::Examine(examining) => examining.brief.outgoing.as_deref(),
+            _ => None,
+        }
+    }
 }
 
 /// A delivered file, or one that came out of it.
@@ -160,6 +175,8 @@ pub enum Made {
     Sheet {
         counts_from_1904: bool,
     },
+    /// It is a large member of a file that is examined.
+    Extracted(Place),
 }
 
 /// The instructions for one worker.
@@ -184,6 +201,12 @@ pub struct Job {
 }
 
 impl Job {
+    /// Returns the only files that the worker may read.
+    pub fn readable_paths(&self) -> impl Iterator<Item = &Path> {
+        let items = self.items.iter().map(|item| item.file.path.as_path());
+        items.chain(self.purpose.known_values())
+    }
+
     /// Returns the items that no earlier child has seen, each with its position among all the
     /// items.
     pub fn unseen_items(&self) -> impl Iterator<Item = (usize, &Item)> {
@@ -245,6 +268,9 @@ pub struct Summary {
     pub wrapped_keys: Option<WrappedKeys>,
     /// The OpenPGP signatures that a decrypted file had inside.
     pub signatures: Vec<u8>,
+    pub facts: Facts,
+    /// The rules that were compiled, in Base64.
+    pub compiled_rules: String,
 }
 
 /// The rows that were set aside, because they break a constraint.
@@ -274,6 +300,16 @@ pub struct Landmarks {
 impl Landmarks {
     /// This limit keeps memory bounded where every record spans several lines.
     const MAX_JUMPS: usize = 200_000;
+
+    /// Returns the map of a list in which each record stands for a whole file.
+    pub fn one_record_each(files: Vec<String>) -> Self {
+        Self {
+            starts: (1..).zip(0..files.len()).collect(),
+            records: files.len() as u64,
+            files,
+            ..Self::default()
+        }
+    }
 
     /// Appends the next records, which begin on these lines of this file.
     pub(crate) fn extend(&mut self, file: usize, lines: &[u64]) {

@@ -1,11 +1,13 @@
 //! Scans files and decoded cells with the YARA rules, inside the worker.
 
+use std::path::Path;
 use std::time::Duration;
 
 use icelock_base::{Check, Context, Error, Finding, Result, Severity};
 use yara_x::{MetaValue, Rules, ScanError, ScanResults, Scanner};
 
 use crate::InputFile;
+use crate::examine::Blob;
 
 /// This separator is put before each cell when many are scanned at once, and is a boundary to
 /// `fullword`. As in a CSV file, no cell is at offset 0, so rules about how a file begins do not
@@ -44,12 +46,7 @@ impl Scan {
     /// Scans the whole file in one piece, so that rules on its size or structure work however large
     /// it is.
     pub fn scan_file(&self, file: &InputFile) -> Result<Vec<Finding>> {
-        let findings = match self.scanner().scan_file(&file.path) {
-            Err(error @ (ScanError::OpenError { .. } | ScanError::MapError { .. })) => {
-                return Err(Error::fault(error.to_string()).caused_by(error));
-            }
-            scanned => findings_of(scanned),
-        };
+        let findings = scan_path(&mut self.scanner(), &file.path)?;
         Ok(findings
             .into_iter()
             .map(|finding| file.attribute(finding))
@@ -108,10 +105,90 @@ impl Scan {
         found
     }
 
+    /// Returns a scanner for many files in a row. With `expects_executables`, the rules that only
+    /// recognise programs and scripts do not count.
+    pub fn file_scanner(&self, expects_executables: bool) -> FileScanner<'_> {
+        let is_ignored =
+            |rule: &yara_x::Rule<'_, '_>| expects_executables && is_for_any_executable(rule);
+        FileScanner {
+            scanner: self.scanner(),
+            ignored: self
+                .rules
+                .iter()
+                .filter(is_ignored)
+                .map(|rule| rule_name(&rule))
+                .collect(),
+        }
+    }
+
     fn scanner(&self) -> Scanner<'_> {
         let mut scanner = Scanner::new(&self.rules);
         scanner.set_timeout(self.timeout.max(Duration::from_secs(1)));
         scanner
+    }
+}
+
+/// Scans the files of an examination.
+pub struct FileScanner<'a> {
+    scanner: Scanner<'a>,
+    /// The names of the rules whose matches do not count.
+    ignored: Vec<String>,
+}
+
+impl FileScanner<'_> {
+    pub fn scan(&mut self, blob: Blob<'_>) -> Result<Vec<Finding>> {
+        let mut findings = match blob {
+            Blob::Memory(bytes) => findings_of(self.scanner.scan(bytes)),
+            Blob::File(file) => scan_path(&mut self.scanner, &file.path)?,
+        };
+        findings.retain(|finding| self.counts(finding));
+        Ok(findings)
+    }
+
+    /// Scans decoded cells, whose offsets say nothing about the file.
+    pub fn scan_cells(&mut self, cells: &[u8]) -> Vec<Finding> {
+        let findings = findings_of(self.scanner.scan(&[CELL_SEPARATOR, cells].concat()));
+        let counted = findings.into_iter().filter(|finding| self.counts(finding));
+        counted
+            .map(|finding| Finding {
+                offset: None,
+                ..finding
+            })
+            .collect()
+    }
+
+    fn counts(&self, finding: &Finding) -> bool {
+        finding
+            .rule
+            .as_ref()
+            .is_none_or(|rule| !self.ignored.contains(rule))
+    }
+}
+
+/// Returns whether a rule says no more than that a file is a program or a script. A rule says so
+/// by its tag, and the starter rules are known by their names.
+fn is_for_any_executable(rule: &yara_x::Rule<'_, '_>) -> bool {
+    const STARTER_RULES: [&str; 4] = [
+        "windows_executable",
+        "elf_executable",
+        "macos_or_java_executable",
+        "script",
+    ];
+    let is_starter_rule =
+        rule.namespace().ends_with("starter.yar") && STARTER_RULES.contains(&rule.identifier());
+    is_starter_rule || rule.tags().any(|tag| tag.identifier() == "any_executable")
+}
+
+fn rule_name(rule: &yara_x::Rule<'_, '_>) -> String {
+    format!("{}:{}", rule.namespace(), rule.identifier())
+}
+
+fn scan_path(scanner: &mut Scanner<'_>, path: &Path) -> Result<Vec<Finding>> {
+    match scanner.scan_file(path) {
+        Err(error @ (ScanError::OpenError { .. } | ScanError::MapError { .. })) => {
+            Err(Error::fault(error.to_string()).caused_by(error))
+        }
+        scanned => Ok(findings_of(scanned)),
     }
 }
 
@@ -153,10 +230,9 @@ fn match_finding(rule: yara_x::Rule<'_, '_>) -> Finding {
         .patterns()
         .filter_map(|pattern| pattern.matches().next());
     let offset = first_matches.map(|found| found.range().start as u64).min();
-    let name = format!("{}:{}", rule.namespace(), rule.identifier());
     Finding {
         offset,
-        rule: Some(name),
+        rule: Some(rule_name(&rule)),
         ..Finding::new(Check::Scan, severity, problem)
     }
     .hint(MATCH_HINT)

@@ -369,7 +369,7 @@ fn row_at_offset(cells: &[(usize, &[u8])], offset: usize) -> usize {
 
 /// Returns every string in valid JSON, decoded. Parsing the JSON whole would drop the value of a
 /// repeated key.
-fn strings_in(mut json: &str) -> Vec<String> {
+pub fn strings_in(mut json: &str) -> Vec<String> {
     let mut strings = Vec::new();
     while let Some(quote) = json.find('"') {
         let mut stream = serde_json::Deserializer::from_str(&json[quote..]).into_iter::<String>();

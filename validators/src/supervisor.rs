@@ -229,6 +229,8 @@ fn outcome_of(
                 shapes,
                 wrapped_keys,
                 signatures,
+                facts,
+                compiled_rules,
             } = *summary;
             Inspection {
                 report,
@@ -241,6 +243,8 @@ fn outcome_of(
                 shapes,
                 wrapped_keys,
                 signatures,
+                facts,
+                compiled_rules,
             }
         }
         Some(Ending::Unpacked { .. } | Ending::Finished(_)) | None => {

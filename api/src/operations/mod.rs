@@ -3,6 +3,7 @@
 
 pub mod audit;
 pub mod feeds;
+pub mod files;
 pub mod metrics;
 pub mod people;
 pub mod reading;
@@ -16,6 +17,7 @@ pub fn all() -> Vec<&'static dyn Endpoint> {
     [
         people::ALL,
         requests::ALL,
+        files::ALL,
         metrics::ALL,
         feeds::ALL,
         tables::ALL,

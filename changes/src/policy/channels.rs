@@ -12,11 +12,14 @@ impl Narrowing {
             match before.destinations.get(name) {
                 Some(old) => self.narrow_destination(destination, old),
                 None => {
-                    let content = if destination.raw_tables {
-                        "whole tables"
+                    let mut content = if destination.raw_tables {
+                        "whole tables".to_owned()
                     } else {
-                        "aggregates"
+                        "aggregates".to_owned()
                     };
+                    if destination.files {
+                        content += " and submitted files";
+                    }
                     self.record(format!(
                         "the destination {name} is new: {content} up to {} may go to {}",
                         destination.label,
@@ -80,6 +83,9 @@ impl Narrowing {
             path: _,
             label: _,
             raw_tables: _,
+            files: _,
+            types: _,
+            max_size: _,
             max_rows: _,
             expires_after: _,
             retention: _,
@@ -90,6 +96,23 @@ impl Narrowing {
 
         let subject = format!("the destination {name}");
         self.narrow_quorum(&subject, &mut new.quorum, &old.quorum);
+        self.revert_if(new.files && !old.files, &mut new.files, &false, |_| {
+            format!("submitted files may go to {subject}")
+        });
+        for kind in new.types.extract_if(.., |kind| !old.types.contains(kind)) {
+            self.record(format!("files of the type {kind} may go to {subject}, although reviewers cannot see all of them"));
+        }
+        self.revert_if(
+            new.max_size > old.max_size,
+            &mut new.max_size,
+            &old.max_size,
+            |bytes| {
+                format!(
+                    "a submission to {subject} may have {}",
+                    text::counted(*bytes, "byte")
+                )
+            },
+        );
 
         if let Some(known) = old.encrypt_to.as_ref().map(Recipients::names) {
             match &mut new.encrypt_to {

@@ -92,7 +92,11 @@ fn label_in_both_versions(
 fn label_in_version(changer: &Changer<'_>, version: &Site, source: &Source) -> Option<Label> {
     let is_among = |sources: &[Source]| sources.iter().any(|other| other.name == source.name);
 
-    if source.name == SETTINGS {
+    let mut file_feeds = version
+        .feeds
+        .values()
+        .filter_map(|feed| feed.files.as_ref());
+    if source.name == SETTINGS || file_feeds.any(|files| is_among(&files.cosign_keys)) {
         Some(changer.site.labels.lowest())
     } else if is_among(&version.metrics) {
         Some(changer.exporter.label_of_definition(source))

@@ -7,6 +7,7 @@ use icelock_contracts::{Contract, Weakening};
 use icelock_site::{Feed, FeedTable, Quorum, Site};
 use icelock_trust::LabelScheme;
 
+use super::files::{describe_files, protection_of};
 use super::narrowing::Narrowing;
 
 impl Narrowing {
@@ -43,7 +44,7 @@ impl Narrowing {
     }
 
     /// Keeps a removed feed without its signers, if changes to its table would be approved more
-    /// easily without it. The feed then takes no more deliveries, but its quorum goes on deciding.
+    /// easily without it, or if it has put rules or advisories in force. The feed then takes no more deliveries, but its quorum goes on deciding.
     fn narrow_feed_removal(&mut self, site: &mut Site, removed: &Feed) {
         let successor_for = |table| {
             site.feeds_of(table)
@@ -54,6 +55,19 @@ impl Narrowing {
                 successor_for(table).map_or(&site.review.quorum, |feed| &feed.quorum);
             is_weaker(remaining_quorum, &removed.quorum)
         }));
+        if let Some(kind) = protection_of(removed).next() {
+            self.record(format!(
+                "without the feed {}, its {kind} files are no longer in force",
+                removed.name
+            ));
+            let kept = Feed {
+                signers: Vec::new(),
+                unsigned_folder: None,
+                ..removed.clone()
+            };
+            site.feeds.insert(removed.name.clone(), kept);
+            return;
+        }
         if weakened.is_empty() {
             return;
         }
@@ -91,6 +105,7 @@ impl Narrowing {
             name_pattern: _,
             unsigned_folder: _,
             max_rejected_rows: _,
+            files: _,
             // These are narrowed together.
             contract: _,
             tables: _,
@@ -112,6 +127,7 @@ impl Narrowing {
             self.record(format!("{subject} takes {format}"));
         }
         self.narrow_quorum(&subject, &mut new.quorum, &old.quorum);
+        self.narrow_files(&subject, new, old);
 
         let has_another_default =
             new.default_label.is_some() && new.default_label != old.default_label;
@@ -313,6 +329,15 @@ fn describe_new_feed(feed: &Feed) -> String {
             .as_ref()
             .map(|folder| format!("anyone who can write to the folder {folder}, unsigned,")),
     );
+    if let Some(files) = &feed.files {
+        return format!(
+            "the feed {} is new: {} may send {}, labelled {}",
+            feed.name,
+            text::list(senders),
+            describe_files(files),
+            feed.label
+        );
+    }
     let effects = text::list(
         feed.tables
             .iter()

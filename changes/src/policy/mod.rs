@@ -8,6 +8,7 @@ mod change;
 mod channels;
 mod diff;
 mod feeds;
+mod files;
 mod narrowing;
 mod people;
 mod quorum;

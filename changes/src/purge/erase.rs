@@ -38,6 +38,7 @@ pub(crate) fn erase_delivery(
     }
 
     changer.landing.erase_inbox_copies(&delivery)?;
+    changer.landing.erase_folder_copies(id)?;
     changer.landing.discard_staged(id)
 }
 

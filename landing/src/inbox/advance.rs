@@ -1,7 +1,8 @@
 //! Waiting until a delivery is complete, handing it to the [pipeline](crate::pipeline), and
 //! recording the outcome.
 
-use icelock_base::{ErrorKind, Finding, Result};
+use chrono::TimeDelta;
+use icelock_base::{ErrorKind, Finding, Result, clock};
 use icelock_ledger::Request;
 use icelock_site::TableName;
 use icelock_validators::RuleSet;
@@ -12,6 +13,9 @@ use super::gather::{Gathered, Gathering};
 use super::receive::Delivery;
 use crate::case::{Case, Disposition};
 use crate::{Landing, erase, pipeline};
+
+/// How long a delivery on several discs waits for the last of them.
+const TIME_FOR_DISCS: TimeDelta = TimeDelta::days(30);
 
 /// What one pass sees around a delivery.
 pub struct Surroundings<'a> {
@@ -75,11 +79,14 @@ fn check_if_complete(
     if let Some(archive) = &delivery.archive {
         arrival.record_archive(archive);
     }
+    let is_on_discs = delivery.authenticated.manifest().headers.discs.is_some();
+    let awaits_discs = is_on_discs && clock::now() - request.created_at < TIME_FOR_DISCS;
     let gathering = landing.gather(
         &delivery.authenticated,
         surroundings.folder,
         arrival,
         surroundings.is_final,
+        awaits_discs,
     )?;
     let arrival_changed = *arrival != recorded;
 

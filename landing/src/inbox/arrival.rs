@@ -5,11 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use icelock_base::{Digest, FileDigest, Result, Task};
-use icelock_ledger::Intent;
+use icelock_ledger::{Intent, Request};
+use icelock_site::HashedCopy;
 use serde::{Deserialize, Serialize};
 
+use crate::Landing;
 use crate::inbox::archived_bags::Archive;
-use crate::inbox::folder::{Folder, Stamp};
+use crate::inbox::folder::{Folder, Stamp, beside_manifest};
 
 /// What we have seen of a delivery's files.
 ///
@@ -62,6 +64,30 @@ impl Arrival {
             media: media.map(Path::to_owned),
             manifest: manifest_name.to_owned(),
             ..Self::default()
+        }
+    }
+
+    /// Goes on with the record where another of the delivery's discs has come. The files that the
+    /// vault has from earlier discs count as lying beside this copy of the manifest too.
+    pub fn on_next_disc(mut self, manifest_name: &str, media: Option<&Path>) -> Self {
+        let earlier_folder = beside_manifest(&self.manifest, "");
+        for (name, seen) in self.seen.clone() {
+            if let Some(listed) = name.strip_prefix(&earlier_folder)
+                && seen.in_vault
+                && !name.starts_with(&self.manifest)
+            {
+                let elsewhere = SeenFile {
+                    stamp: Stamp::default(),
+                    ..seen
+                };
+                self.seen
+                    .entry(beside_manifest(manifest_name, listed))
+                    .or_insert(elsewhere);
+            }
+        }
+        Self {
+            seen: self.seen,
+            ..Self::new(manifest_name, media)
         }
     }
 
@@ -121,5 +147,28 @@ impl Arrival {
             }
         }
         Ok(())
+    }
+}
+
+impl Landing<'_> {
+    /// Keeps a file that was made from those of a delivery. The request's arrival names it first,
+    /// so that a purge finds it even if this process dies.
+    pub(crate) fn keep_for(
+        &self,
+        request: &Request,
+        file: &FileDigest,
+        copy: HashedCopy<'_>,
+    ) -> Result<()> {
+        self.ledger.write(|transaction| {
+            let mut arrival = transaction
+                .intent::<Arrival>(request.id)?
+                .unwrap_or_default();
+            let name = beside_manifest(&arrival.manifest, &file.name);
+            arrival
+                .seen
+                .insert(name, SeenFile::kept(file, Stamp::default()));
+            transaction.record_intent(request.id, &arrival)
+        })?;
+        copy.keep()
     }
 }

@@ -62,13 +62,14 @@ impl Landing<'_> {
     /// Copies into the vault the listed files that are not there yet, and notes them in `arrival`.
     ///
     /// If `is_final` is set, nothing more will arrive, and a file that is missing or different
-    /// becomes a finding.
+    /// becomes a finding. With `awaits_discs`, a missing file is waited for even so.
     pub(crate) fn gather(
         &self,
         delivery: &Authenticated<'_>,
         folder: &Folder,
         arrival: &mut Arrival,
         is_final: bool,
+        awaits_discs: bool,
     ) -> Result<Gathering> {
         let expected = self.expected_files(delivery, &arrival.manifest)?;
         // No amount of waiting makes a manifest match its own digest.
@@ -87,7 +88,7 @@ impl Landing<'_> {
                 None => absent.push(file),
             }
         }
-        if !is_final && !absent.is_empty() {
+        if !is_final && !awaits_discs && !absent.is_empty() {
             return Ok(Gathering::Waiting(describe_absence(arrival, &absent)));
         }
 
@@ -97,10 +98,21 @@ impl Landing<'_> {
         // The digests are looked up again, because copying has told the vault the digest for each
         // SHA-512.
         let expected = self.expected_files(delivery, &arrival.manifest)?;
-        let unmatched: Vec<_> = expected
+        let mut unmatched: Vec<_> = expected
             .iter()
             .filter(|file| !file.has_matching_copy(arrival))
             .collect();
+        if awaits_discs && !unmatched.is_empty() {
+            let is_damaged =
+                |file: &&ExpectedFile<'_>| is_final && file.vault_copy(arrival).is_some();
+            if !unmatched.iter().any(is_damaged) {
+                return Ok(Gathering::Waiting(format!(
+                    "waiting for its other discs, with {}",
+                    name_a_few(&unmatched)
+                )));
+            }
+            unmatched.retain(is_damaged);
+        }
         if !is_final && !unmatched.is_empty() {
             return Ok(Gathering::Waiting(format!(
                 "waiting for {} to match the manifest",

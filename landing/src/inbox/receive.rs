@@ -265,13 +265,16 @@ impl<'a> Landing<'a> {
         }
 
         // If the same manifest has now come in another place, the record of the files in the old
-        // place is of no use.
+        // place is of no use, unless these are two discs of one delivery.
         let envelope = &delivery.envelope;
         let is_same_place = |arrival: &Arrival| {
             arrival.media.as_deref() == media && arrival.manifest == envelope.name
         };
         let mut arrival = match recorded {
             Some(recorded) if delivery.is_from_vault() || is_same_place(&recorded) => recorded,
+            Some(recorded) if delivery.authenticated.manifest().headers.discs.is_some() => {
+                recorded.on_next_disc(&envelope.name, media)
+            }
             _ => Arrival::new(&envelope.name, media),
         };
 

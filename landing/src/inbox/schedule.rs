@@ -149,6 +149,9 @@ impl<'a> PassRunner<'a> {
     /// Deals with another copy of a manifest that was just checked. The copy needs a request of its
     /// own.
     fn handle_second_copy(&mut self, delivery: &Delivery<'a>) {
+        if self.media.is_some() && delivery.authenticated.manifest().headers.discs.is_some() {
+            return;
+        }
         // In the inbox, the next round finds only the copy, because the first is cleared away by
         // then.
         if self.media.is_none() {
@@ -210,6 +213,8 @@ impl<'a> PassRunner<'a> {
             self.rules,
         )?;
 
+        // Each disc of a delivery has a copy of its manifest.
+        self.pass.waiting.retain(|waiting| *waiting != request.id);
         match progress {
             Progress::Waiting => {
                 self.pass.waiting.push(request.id);

@@ -2,6 +2,7 @@
 //! delivery or a release.
 
 mod check;
+mod discs;
 mod infer;
 mod inputs;
 mod pack;

@@ -42,6 +42,8 @@ pub(super) struct StoredRequest {
     signed_with: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     sent_file: Option<FileDigest>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_submission: bool,
 }
 
 impl From<Request> for StoredRequest {
@@ -58,6 +60,7 @@ impl From<Request> for StoredRequest {
             is_exceptional: request.is_exceptional(),
             concealed_by: request.concealed_by(),
             date: request.date(),
+            is_submission: request.is_submission(),
             signed_with: request
                 .import()
                 .and_then(|import| import.signed_with.clone()),
@@ -100,6 +103,7 @@ impl TryFrom<StoredRequest> for Request {
                 sequence: stored.sequence,
                 metrics: stored.metrics,
                 is_whole_table: stored.is_exceptional,
+                is_submission: stored.is_submission,
             }),
             Kind::Change => RequestBody::Change(ChangeRequest {
                 action: stored.action.ok_or("a change has no action")?,

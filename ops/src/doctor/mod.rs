@@ -135,7 +135,7 @@ fn check_configuration(folder: &Path, runtime: &Handle, monitor: &Monitor) -> Re
     let gate = Gate::open(folder, runtime, monitor.clone())?;
     gate.check_configuration()?;
     let site = gate.site();
-    let rule_count = gate.configuration().rules()?.count;
+    let rule_count = gate.rules()?.count;
     site.close_warehouse()?;
     site.share_warehouse()?;
 

@@ -93,6 +93,7 @@ fn export() -> Request {
         sequence: None,
         metrics: vec!["orders".to_owned()],
         is_whole_table: false,
+        is_submission: false,
     };
     request("E-1", "analyst", "PUBLIC", RequestBody::Export(export))
 }

@@ -10,6 +10,7 @@
 mod as_of;
 pub mod catalog;
 pub mod clients;
+mod fetch;
 mod permit;
 mod query;
 mod staged;
@@ -20,6 +21,8 @@ use icelock_ledger::{Entry, Event, Read, Request, TableRead, Via};
 use icelock_site::TableName;
 use icelock_trust::Label;
 
+pub(crate) use self::fetch::may_fetch;
+pub use self::fetch::{Fetched, fetch, list_files};
 pub(crate) use self::permit::validate_row_filters;
 pub use self::permit::{readable_schema, readable_tables};
 pub use self::query::{Answered, ColumnOfAnswer, QueryBody, QueryView, describe, query};
@@ -97,6 +100,7 @@ fn record(gate: &Gate, principal: &Principal<'_>, read: NewRead<'_>) -> Result<u
             tables: read.tables,
             query,
             label: read.label.to_string(),
+            file: None,
         }));
 
         let position = transaction.size()?;

@@ -23,6 +23,7 @@
 mod change;
 mod delivery;
 mod export;
+mod files;
 mod findings;
 mod marking;
 mod query;

@@ -274,7 +274,7 @@ fn tables_of<'r>(request: &'r Request, dossier: Option<&'r Dossier>) -> Vec<&'r 
     let mut tables = Vec::from_iter(request.tables());
     if let Some(dossier) = dossier {
         match &dossier.subject {
-            Subject::Export(export) => tables.extend(export.joined.keys()),
+            Subject::Export(export) => tables.extend(export.other_tables()),
             Subject::Import(import) => {
                 tables.extend(import.parts().flat_map(|part| &part.tables_read))
             }

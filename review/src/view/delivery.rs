@@ -7,10 +7,12 @@ use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::files::file_set_view;
 use super::profile::profile_view;
 use super::request::Depth;
 use super::{Details, ProfileView};
 use crate::Gate;
+use crate::reading::may_fetch;
 use crate::sight::{Contents, Sight};
 
 /// What a request brings to one of its several tables.
@@ -99,6 +101,14 @@ pub(super) fn add_delivery(
     let has_branch = matches!(request.state, State::Pending | State::Approved);
     if has_branch && let Some(staging) = &import.staging {
         details.branch.clone_from(&staging.branch);
+    }
+
+    if let Some(set) = &import.file_set {
+        details.file_count = Some(set.files.len() as u64);
+        if depth == Depth::Whole {
+            details.file_set = file_set_view(gate, session, sight, contents, set)?;
+            details.can_fetch = may_fetch(gate, session, sight.viewer, request.id);
+        }
     }
 
     let mut shows_values = depth == Depth::Whole && request.concealed_by().is_none();

@@ -15,7 +15,9 @@ use serde::{Deserialize, Serialize};
 use super::Details;
 use super::comparison::{self, Comparison};
 use super::request::Depth;
+use super::submission::{SubmissionView, submission_view};
 use crate::Gate;
+use crate::reading::may_fetch;
 use crate::sight::{Contents, Sight};
 
 const MOST_EARLIER_RELEASES: usize = 20;
@@ -73,6 +75,9 @@ pub struct ExportView {
     pub report: Option<ReportQuestion>,
     /// How a report's figures differ from those of its last release. Lists leave this out.
     pub since_last: Option<Comparison>,
+    /// The files, if the export is of submitted files. Lists leave this out.
+    #[serde(default)]
+    pub submission: Option<SubmissionView>,
 }
 
 /// One of a document's files.
@@ -200,7 +205,13 @@ pub(super) fn add_export(
     }
 
     let question = contents.question(sight, session)?;
-    let result = contents.result(sight, session, &question)?;
+    let result = contents
+        .result(sight, session, &question)?
+        .filter(|_| export.submission.is_none());
+    details.file_count = export
+        .submission
+        .as_ref()
+        .map(|files| files.leaving().count() as u64);
     details.concealed_by = contents.open_purge.or(details.concealed_by);
     let mut more = Vec::new();
     if depth == Depth::Whole || question.report.is_some() {
@@ -237,7 +248,8 @@ pub(super) fn add_export(
             Format::Csv
         },
         sources: question.sources,
-        can_withdraw: sight.viewer.is_requester_of(request) && request.state == State::Pending,
+        can_withdraw: sight.viewer.is_requester_of(request)
+            && matches!(request.state, State::Pending | State::Returned),
         sql: question.sql,
         changes: Vec::new(),
         result: None,
@@ -252,9 +264,13 @@ pub(super) fn add_export(
         later: Vec::new(),
         report: question.report,
         since_last: None,
+        submission: None,
     };
 
-    if depth == Depth::Whole {
+    if depth == Depth::Whole && export.submission.is_some() {
+        view.submission = Some(submission_view(gate, session, sight, contents)?);
+        details.can_fetch = may_fetch(gate, session, sight.viewer, request.id);
+    } else if depth == Depth::Whole {
         view.changes = question.changes;
         view.result = result;
         view.more = more;

@@ -9,9 +9,12 @@ mod delivery;
 mod distribution;
 mod drift;
 mod export;
+mod file_sections;
+mod files;
 mod listing;
 mod profile;
 mod request;
+mod submission;
 
 use chrono::{DateTime, NaiveDate, Utc};
 use icelock_base::{Check, CheckRecord, Digest, FileDigest, Finding, Severity, text};
@@ -30,10 +33,13 @@ pub use self::comparison::Comparison;
 pub use self::conversation::CommentView;
 pub use self::delivery::{RejectedRowView, TablePart};
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
+pub use self::file_sections::Section;
+pub use self::files::{Change, FileSetView, TrialMatch, TrialView};
 pub use self::listing::{Page, Queue, RequestQuery, Waiting, list_requests, review_queue};
 pub use self::profile::{Bar, ColumnView, ProfileView, Usual};
 pub(crate) use self::request::THE_REQUEST;
 pub use self::request::{request_summary, show_request, summary_or_state};
+pub use self::submission::{FileContent, Mark, MarkedCell, SubmissionView, SubmittedFileView};
 
 /// A request as one viewer may see it. A field that does not apply, or that the viewer may not see,
 /// is null or empty.
@@ -132,6 +138,16 @@ pub struct Details {
     /// What the viewer may do, other than decide, query or withdraw. Lists leave this out.
     #[serde(default)]
     pub offers: Offers,
+    /// The number of files that a delivery to a feed of files brings, or that a submission would
+    /// release.
+    #[serde(default)]
+    pub file_count: Option<u64>,
+    /// What those hold, and how that differs from the feed's last delivery. Lists leave this out.
+    #[serde(default)]
+    pub file_set: Option<FileSetView>,
+    /// Whether the viewer may fetch its files. Lists leave this out.
+    #[serde(default)]
+    pub can_fetch: bool,
 }
 
 /// What a viewer may do about a request.

@@ -157,7 +157,8 @@ pub(super) fn build_view(
     if let Viewer::Person(person) = viewer
         && may_query(gate.site(), person, request)
     {
-        details.can_query = details.branch.is_some() || !details.tables.is_empty();
+        details.can_query = (details.branch.is_some() || !details.tables.is_empty())
+            && details.file_count.is_none();
         let own = history
             .iter()
             .filter(|recorded| recorded.entry.actor.as_ref() == Some(&person.name));
@@ -314,7 +315,7 @@ fn add_history(
 fn mark_lapsed_approvals(request: &Request, history: &[Recorded], details: &mut Details) {
     let mut counting = match (&details.approvals, request.state) {
         (Some(approvals), _) => approvals.given.clone(),
-        (None, State::Checking) => Vec::new(),
+        (None, State::Checking | State::Returned) => Vec::new(),
         (None, State::Approved | State::Published | State::Released | State::Retracted) => {
             Event::last_approvers(history).to_vec()
         }
@@ -348,7 +349,7 @@ fn recorded_queries<'r>(
 ) -> Result<Vec<RecordedQuery>> {
     let mut queries = Vec::new();
     for recorded in entries {
-        if matches!(recorded.entry.event, Event::Read(_)) {
+        if matches!(&recorded.entry.event, Event::Read(read) if read.file.is_none()) {
             let sql = gate.query_text(sight, session, recorded, contents.request_marking())?;
             queries.push(RecordedQuery {
                 entry: recorded.position,
@@ -407,6 +408,9 @@ fn timeline(
         let reason = match &entry.event {
             Event::Waived(waiver) if is_by_viewer || !hides_others_reasons => {
                 sight.reveal_annex(session, contents.remark(waiver.reason))?
+            }
+            Event::Returned { reason } => {
+                sight.reveal_annex(session, contents.remark_on_files(*reason))?
             }
             Event::Reconsidered { reason } => {
                 sight.reveal_annex(session, contents.remark(*reason))?

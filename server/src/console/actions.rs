@@ -128,7 +128,7 @@ pub fn decision_body(form: &Form, digest: &str) -> Result<DecisionBody> {
 }
 
 /// Acts on a form about the request in the path, and shows that request again.
-fn on_request(
+pub(super) fn on_request(
     call: &HttpCall<'_>,
     act: impl FnOnce(RequestId, &Form) -> Result<()>,
 ) -> Result<Response> {

@@ -22,7 +22,7 @@ const REMEMBERED_FORMS: usize = 40;
 pub const TICKET: &str = "form";
 
 /// The fields in which people write at length.
-const PROSE_FIELDS: [&str; 4] = ["reason", "message", "text", "purpose"];
+const PROSE_FIELDS: [&str; 5] = ["change", "reason", "message", "text", "purpose"];
 
 /// The forms that one session has sent last.
 #[derive(Clone, Default)]

@@ -4,8 +4,10 @@ use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
 use icelock_base::{Context, Error, Result, random_hex, text};
+use icelock_review::submissions::may_submit;
 use icelock_review::tables::table_names;
 use icelock_review::{Caller, Unapplied};
+use icelock_site::Site;
 use icelock_site::TableName;
 use icelock_trust::Role;
 
@@ -89,7 +91,7 @@ impl<'a> Frame<'a> {
             frame.person = Some(caller.person.name.clone());
             frame.csrf = session.csrf.clone();
             frame.is_auditor = caller.person.is(Role::Auditor);
-            frame.sections = sections(caller, call.uri.path());
+            frame.sections = sections(site, caller, call.uri.path());
         }
         frame
     }
@@ -165,7 +167,7 @@ pub fn error_page(call: &HttpCall<'_>, status: StatusCode, error: &Error) -> Res
 }
 
 /// Returns the links that the navigation bar offers to someone with the caller's roles.
-fn sections(caller: &Caller<'_>, current_path: &str) -> Vec<Section> {
+fn sections(site: &Site, caller: &Caller<'_>, current_path: &str) -> Vec<Section> {
     let is_reviewer = caller.person.is(Role::Reviewer);
     let is_auditor = caller.person.is(Role::Auditor);
 
@@ -176,6 +178,14 @@ fn sections(caller: &Caller<'_>, current_path: &str) -> Vec<Section> {
     links.push(("/requests", "Requests"));
     if is_reviewer || is_auditor || caller.person.is(Role::Analyst) {
         links.push(("/metrics", "Metrics"));
+    }
+    if may_submit(caller.person)
+        && site
+            .destinations
+            .values()
+            .any(|destination| destination.files)
+    {
+        links.push(("/submissions", "Submit files"));
     }
     if is_reviewer || is_auditor || caller.person.is(Role::Operator) {
         links.push(("/feeds", "Feeds"));

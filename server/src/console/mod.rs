@@ -14,6 +14,7 @@ mod frame;
 mod passkey;
 mod review;
 mod sign_in;
+mod submission;
 mod words;
 
 use axum::http::{Method, StatusCode};
@@ -52,6 +53,11 @@ pub fn routes() -> Vec<Route> {
         post("/requests/{id}/reopening", actions::reopen),
         post("/requests/{id}/retraction", actions::retract),
         post("/requests/{id}/withdrawal", actions::withdraw),
+        post("/requests/{id}/votes", submission::vote),
+        post("/requests/{id}/return", submission::send_back),
+        post("/requests/{id}/revision", submission::revise).taking_files(),
+        get("/submissions", submission::form),
+        post("/submissions", submission::submit_files).taking_files(),
         get("/decisions", review::decided),
         get("/passkey", passkey::page),
         post("/passkey", passkey::create),

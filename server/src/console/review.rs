@@ -9,7 +9,7 @@ use icelock_base::{Error, ErrorKind, Result, Severity, text};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Kind, RequestId, State, Verdict};
 use icelock_review::reading::{QueryBody, QueryView};
-use icelock_review::view::{Batch, Choice, Page, Queue, RequestQuery, RequestView};
+use icelock_review::view::{Batch, Change, Choice, Mark, Page, Queue, RequestQuery, RequestView};
 use icelock_trust::Role;
 use serde::Deserialize;
 

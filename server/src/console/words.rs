@@ -68,11 +68,11 @@ pub fn capitalise(text: &str) -> String {
 /// Returns the style for the name of a state, an outcome, a severity or a verdict.
 pub fn style(word: &str) -> Style {
     match word {
-        "passed" | "published" | "released" | "approved" | "approve" => Style {
+        "passed" | "published" | "released" | "approved" | "approve" | "accepted" => Style {
             class: "good",
             sign: "✓",
         },
-        "warned" | "warning" | "not_decided" => Style {
+        "warned" | "warning" | "not_decided" | "returned" | "must_change" => Style {
             class: "warn",
             sign: "!",
         },
@@ -191,6 +191,7 @@ pub fn subject(view: &RequestView) -> String {
             );
         }
         let content = match export.document {
+            Some(_) if let Some(files) = view.file_count => text::counted(files, "file"),
             Some(document) => document.as_str().replace('_', " "),
             None => text::list(&export.metrics),
         };

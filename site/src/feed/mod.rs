@@ -1,5 +1,6 @@
 //! A feed's settings.
 
+mod files;
 mod name_pattern;
 mod reader;
 mod rejection_limit;
@@ -8,15 +9,20 @@ use chrono::{DateTime, Utc};
 use icelock_base::word_enum;
 use icelock_trust::{Label, Person, Role};
 
+pub(crate) use self::files::FeedKind;
+pub use self::files::{Companion, FileFeed};
 pub use self::name_pattern::{NameFacts, NamePattern};
 pub use self::rejection_limit::RejectionLimit;
-use crate::{FileFormat, PartitionField, Quorum, Source, TableName};
+use crate::{FileFormat, FileType, PartitionField, Quorum, Source, TableName};
 
 /// A series of deliveries that share a contract, tables, signers and reviewers.
 #[derive(Debug, Clone)]
 pub struct Feed {
     pub name: String,
+    /// For a feed of files, this is the built-in contract of the table that lists them.
     pub contract: Source,
+    /// This is set if the feed brings files that are kept as they are, and not rows.
+    pub files: Option<FileFeed>,
     /// The tables that each delivery fills, in the order of their names. There is at least one.
     pub tables: Vec<FeedTable>,
     pub label: Label,
@@ -87,6 +93,19 @@ impl FeedTable {
 }
 
 impl Feed {
+    /// Returns whether the feed brings files of this type.
+    pub fn brings(&self, kind: FileType) -> bool {
+        self.files.as_ref().is_some_and(|files| files.brings(kind))
+    }
+
+    /// Returns the site's files that the feed's settings name.
+    pub(crate) fn sources(&self) -> Vec<Source> {
+        match &self.files {
+            Some(files) => files.cosign_keys.clone(),
+            None => vec![self.contract.clone()],
+        }
+    }
+
     /// Returns whether a person may sign this feed's deliveries at the time `at`. Being named as a
     /// signer is not enough, since the role of operator can be lent and can end.
     pub fn has_signer(&self, person: &Person, at: DateTime<Utc>) -> bool {

@@ -4,7 +4,7 @@ use icelock_base::{Result, text};
 use icelock_trust::{Label, Role};
 use toml::Spanned;
 
-use super::{Feed, FeedTable, Mode, RejectionLimit};
+use super::{Feed, FeedKind, FeedTable, FileFeed, Mode, RejectionLimit};
 use crate::config_reader::Reader;
 use crate::settings_file::{self as file, Text};
 use crate::{FileFormat, PartitionField, Site, TableName};
@@ -12,7 +12,18 @@ use crate::{FileFormat, PartitionField, Site, TableName};
 impl Reader<'_> {
     /// Reads one feed. `site` has the people, and the feeds that were read before.
     pub(crate) fn feed(&self, site: &Site, name: &Text, feed: &file::Feed) -> Result<Feed> {
-        let tables = self.feed_tables(name, feed)?;
+        let files = self.file_feed(site, name, feed)?;
+        let (contract, tables) = match (&files, &feed.contract) {
+            (Some(_), _) => (
+                FileFeed::listing_contract(),
+                vec![self.listing_table(name, feed)?],
+            ),
+            (None, Some(path)) => (self.source(path)?, self.feed_tables(name, feed)?),
+            (None, None) => {
+                let problem = "this section needs the key `contract`".to_owned();
+                return self.refuse(name, problem, "add it, or set `kind = \"files\"`");
+            }
+        };
         let label = self.label(site, &feed.label)?;
         self.check_shared_tables(site, feed, &tables, &label)?;
 
@@ -34,7 +45,8 @@ impl Reader<'_> {
         };
         Ok(Feed {
             name: self.name(name)?,
-            contract: self.source(&feed.contract)?,
+            contract,
+            files,
             tables,
             label,
             default_label,
@@ -51,7 +63,8 @@ impl Reader<'_> {
             formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
             max_rejected_rows,
             warn_removed: feed.warn_removed.unwrap_or(10),
-            allow_repeats: feed.allow_repeats,
+            // An earlier version of a program or a model may well be sent again.
+            allow_repeats: feed.allow_repeats || feed.kind == Some(FeedKind::Files),
             layer,
         })
     }
@@ -190,7 +203,8 @@ impl Reader<'_> {
         })
     }
 
-    /// Fails if a feed that was read before gives one of these tables another label.
+    /// Fails if a feed that was read before gives one of these tables another label, or
+    /// if it is a list of files.
     fn check_shared_tables(
         &self,
         site: &Site,
@@ -199,6 +213,15 @@ impl Reader<'_> {
         label: &Label,
     ) -> Result<()> {
         for FeedTable { name, .. } in tables {
+            let is_files = feed.kind == Some(FeedKind::Files);
+            if let Some(other) = site
+                .feeds_of(name)
+                .find(|other| is_files || other.files.is_some())
+            {
+                let problem = format!("the feed {} fills {name} too", other.name);
+                let hint = "give a feed of files a `table` of its own";
+                return self.refuse(&feed.label, problem, hint);
+            }
             if let Some(other) = site.feeds_of(name).find(|other| other.label != *label) {
                 let problem = format!(
                     "the feed {} gives {name} the label {}",

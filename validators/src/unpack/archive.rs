@@ -12,6 +12,14 @@ use super::{Failure, UnpackResult, Unpacker, damaged, refusal, unreadable};
 use crate::format::cannot_load;
 use crate::protocol::{InputFile, Job, Made, Purpose};
 
+/// What becomes of an archive's links, devices and sparse files.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Links {
+    Refuse,
+    /// They count as files, with whatever content the archive has for them.
+    Keep,
+}
+
 impl Unpacker<'_> {
     pub(super) fn unpack_tar(&mut self, mut source: impl Read + Seek) -> UnpackResult {
         require_tar_end(&mut source)?;
@@ -45,6 +53,7 @@ impl Unpacker<'_> {
         let job = self.job;
         each_tar_member(
             source,
+            Links::Refuse,
             |name| is_wanted(job, name),
             |name, content| self.send_archive_member(name, FileFormat::Tar, content),
         )
@@ -81,6 +90,7 @@ impl Unpacker<'_> {
 
         each_zip_member(
             archive,
+            Links::Refuse,
             |name| is_wanted(job, name),
             |name, content| {
                 if is_workbook {
@@ -113,9 +123,10 @@ pub(super) fn is_document(file: &InputFile) -> UnpackResult<bool> {
 }
 
 /// Calls `visit` with the name and the content of each wanted file in a tar archive. `visit` must
-/// read the content to its end. Links and special files are refused.
-pub(super) fn each_tar_member(
+/// read the content to its end.
+pub fn each_tar_member(
     source: impl Read,
+    links: Links,
     is_wanted: impl Fn(&str) -> bool,
     mut visit: impl FnMut(&str, &mut dyn Read) -> UnpackResult,
 ) -> UnpackResult {
@@ -131,7 +142,7 @@ pub(super) fn each_tar_member(
         if !is_wanted(&name) || kind.is_dir() || kind.is_pax_global_extensions() {
             continue;
         }
-        if !kind.is_file() && !kind.is_contiguous() {
+        if !kind.is_file() && !kind.is_contiguous() && links == Links::Refuse {
             return Err(not_a_file(&name));
         }
 
@@ -155,10 +166,11 @@ struct Extent {
     end: u64,
 }
 
-/// Calls `visit` with the name and the content of each wanted file in a zip archive. Links and
-/// encrypted members are refused, and so is an archive in which anything could have been missed.
-pub(super) fn each_zip_member(
+/// Calls `visit` with the name and the content of each wanted file in a zip archive. Encrypted
+/// members are refused, and so is an archive in which anything could have been missed.
+pub fn each_zip_member(
     mut archive: ZipArchive<impl Read + Seek>,
+    links: Links,
     is_wanted: impl Fn(&str) -> bool,
     mut visit: impl FnMut(&str, &mut dyn Read) -> UnpackResult,
 ) -> UnpackResult {
@@ -185,7 +197,7 @@ pub(super) fn each_zip_member(
             );
             return Err(refusal(problem, "send it without a password"));
         }
-        if stored.is_symlink() {
+        if stored.is_symlink() && links == Links::Refuse {
             return Err(not_a_file(&name));
         }
         let is_folder = stored.is_dir() || name.ends_with('\\');
@@ -237,7 +249,7 @@ fn is_wanted(job: &Job, name: &str) -> bool {
 
 /// Refuses a tar archive that lacks its end marker. One that was cut between two members would
 /// otherwise look whole.
-fn require_tar_end(mut source: impl Read + Seek) -> UnpackResult {
+pub fn require_tar_end(mut source: impl Read + Seek) -> UnpackResult {
     let mut end = [1; 1024];
     let was_read = source.seek(SeekFrom::End(-1024)).is_ok() && source.read_exact(&mut end).is_ok();
     if !was_read || end != [0; 1024] {

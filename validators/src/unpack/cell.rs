@@ -7,7 +7,7 @@ use icelock_base::{Check, text};
 use icelock_site::{FileFormat, Limits};
 use zip::ZipArchive;
 
-use super::archive::{each_tar_member, each_zip_member};
+use super::archive::{Links, each_tar_member, each_zip_member};
 use super::workbook::{Document, detect_document, require_no_active_content};
 use super::{Failure, UnpackResult, damaged, unreadable};
 use crate::format::{detect_utf16, wrapping_of};
@@ -77,6 +77,7 @@ impl<'a> CellUnpacker<'a> {
             FileFormat::Zstd => self.add_member(zstd::Decoder::with_buffer(bytes)?, layers + 1),
             FileFormat::Tar => each_tar_member(
                 bytes,
+                Links::Refuse,
                 |_| true,
                 |_, content| self.add_member(content, layers + 1),
             ),
@@ -100,6 +101,7 @@ impl<'a> CellUnpacker<'a> {
         let is_workbook = detect_document(&mut archive) == Some(Document::Workbook);
         each_zip_member(
             archive,
+            Links::Refuse,
             |_| true,
             |name, content| {
                 if is_workbook {

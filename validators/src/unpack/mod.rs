@@ -16,6 +16,7 @@ use icelock_base::{Check, Finding, Result};
 use icelock_contracts::Contract;
 use icelock_site::FileFormat;
 
+pub use self::archive::{Links, each_tar_member, each_zip_member, require_tar_end};
 pub use self::cell::CellUnpacker;
 use crate::format::not_allowed;
 use crate::protocol::{self, Item, Job, Made, Message, Purpose};
@@ -71,7 +72,7 @@ impl Unpacker<'_> {
             FileFormat::Zip => self.unpack_zip(source)?,
             FileFormat::Csv | FileFormat::Json | FileFormat::Xml => {
                 return match item.made {
-                    Made::Delivered | Made::Unpacked(_) => self.transcode(),
+                    Made::Delivered | Made::Unpacked(_) | Made::Extracted(_) => self.transcode(),
                     // icelock wrote these itself, in UTF-8.
                     Made::Decoded { .. } | Made::Sheet { .. } => Ok(false),
                 };
@@ -162,7 +163,7 @@ fn refusal(problem: String, hint: &str) -> Failure {
     Failure::Refused(Finding::error(Check::Format, problem).hint(hint).into())
 }
 
-fn damaged(cause: impl std::fmt::Display) -> Failure {
+pub fn damaged(cause: impl std::fmt::Display) -> Failure {
     refusal(
         format!("the file cannot be unpacked: {cause}"),
         "it is damaged or cut short: write it anew",
@@ -171,7 +172,7 @@ fn damaged(cause: impl std::fmt::Display) -> Failure {
 
 /// Classifies an error in reading. It is the file's fault unless it comes from the operating
 /// system.
-fn unreadable(error: io::Error) -> Failure {
+pub fn unreadable(error: io::Error) -> Failure {
     if error.raw_os_error().is_some() {
         error.into()
     } else {

@@ -129,6 +129,8 @@ impl Worker<'_> {
             Purpose::Scan
             | Purpose::OpenBag { .. }
             | Purpose::OpenArchives
+            | Purpose::Examine(_)
+            | Purpose::Compile(_)
             | Purpose::ReadWrappedKeys
             | Purpose::Decrypt(_) => {}
         }
@@ -555,7 +557,7 @@ fn describe(item: &Item, how: &str) -> String {
     let wrappings = item.layers().filter_map(|made| match made {
         Made::Unpacked(format) => Some(format.as_str()),
         Made::Decoded { encoding, .. } => Some(encoding.as_str()),
-        Made::Delivered | Made::Sheet { .. } => None,
+        Made::Delivered | Made::Sheet { .. } | Made::Extracted(_) => None,
     });
     format!("{}: {}", item.file.name, text::list(wrappings.chain([how])))
 }

@@ -11,6 +11,7 @@ use icelock_base::{Context, Result};
 use icelock_contracts::{Contract, Leniency};
 use icelock_site::Source;
 
+use crate::examine::{Brief, Examining, walk};
 use crate::protocol::{self, Item, Job, Made, Message, Purpose};
 use crate::{InputFile, Inspector, decrypt, sandbox};
 
@@ -48,7 +49,7 @@ fn run(output: &mut File) -> Result<Message> {
     let (_, compiled_rules) = protocol::read_frame(input)?;
 
     icelock_base::child::limit_resources(job.memory)?;
-    let fully = match sandbox::confine(job.items.iter().map(|item| item.file.path.as_path())) {
+    let fully = match sandbox::confine(job.readable_paths()) {
         Ok(()) => true,
         Err(_) if job.allow_unsandboxed => false,
         Err(cause) => return Ok(Message::CannotConfine { cause }),
@@ -77,6 +78,26 @@ pub fn work_unconfined(
         },
         None => Purpose::Draft,
     };
+    run_unconfined(inspector, file, purpose, output)
+}
+
+/// Does the same as [`work_unconfined`], for a file that is examined.
+pub fn examine_unconfined(
+    inspector: &Inspector<'_>,
+    file: InputFile,
+    brief: &Brief,
+    output: &mut File,
+) -> Result<()> {
+    let examining = Examining::new(inspector, std::slice::from_ref(&file), brief);
+    run_unconfined(inspector, file, Purpose::Examine(examining.into()), output)
+}
+
+fn run_unconfined(
+    inspector: &Inspector<'_>,
+    file: InputFile,
+    purpose: Purpose,
+    output: &mut File,
+) -> Result<()> {
     let items = vec![Item {
         file,
         made: Made::Delivered,
@@ -97,6 +118,8 @@ fn run_job(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Messag
     match &job.purpose {
         Purpose::ReadWrappedKeys => decrypt::run_job(job, None, output),
         Purpose::Decrypt(key) => decrypt::run_job(job, Some(key), output),
+        Purpose::Examine(examining) => walk::run_job(job, examining, compiled_rules, output),
+        Purpose::Compile(files) => Ok(crate::rules::run_job(files)),
         _ => inspection::run_job(job, compiled_rules, output),
     }
 }

@@ -104,7 +104,12 @@ impl Key {
         }
     }
 
-    fn verifies_hash(&self, algorithm: Algorithm, hash: &[u8], signature: &[u8]) -> bool {
+    pub(super) fn verifies_hash(
+        &self,
+        algorithm: Algorithm,
+        hash: &[u8],
+        signature: &[u8],
+    ) -> bool {
         match self {
             Self::Rsa(key) => match algorithm {
                 Algorithm::Sha256 => verifies_rsa::<sha2::Sha256>(key, hash, signature),

@@ -1,6 +1,7 @@
 //! X.509 signers (RFC 5280): one certificate, or any certificate that a CA has issued to a subject.
 
 mod chain;
+pub(crate) mod cosign;
 mod crl;
 mod key;
 mod subject;
