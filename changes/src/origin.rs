@@ -1,7 +1,7 @@
 //! Finding the rows that came from some deliveries, in their table and beyond it.
 //!
 //! A row's *origin* is the value of its `_delivery` column, which is normally the id of the
-//! delivery that brought it. The rows of a whole table that was transferred here have origins with
+//! delivery that brought it. Rows that were transferred here have origins with
 //! the other site's name and a colon instead.
 
 use std::collections::BTreeSet;
@@ -28,9 +28,10 @@ pub(crate) fn origin_matcher(
     changer: &Changer<'_>,
     deliveries: &[Request],
 ) -> Result<impl Fn(&str) -> bool + use<>> {
-    let ids = BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.id.to_string()));
-    let has_transfer = includes_transfer(changer, deliveries)?;
-    Ok(move |origin: &str| ids.contains(origin) || (has_transfer && origin.contains(':')))
+    let origins = Origins::of(changer, deliveries)?;
+    Ok(move |origin: &str| {
+        origins.listed.contains(origin) || (origins.has_all_foreign && origin.contains(':'))
+    })
 }
 
 /// Returns a condition in SQL that holds for the same rows as [`origin_matcher`].
@@ -38,12 +39,14 @@ pub(crate) fn origin_condition_in_sql(
     changer: &Changer<'_>,
     deliveries: &[Request],
 ) -> Result<String> {
+    let origins = Origins::of(changer, deliveries)?;
     let ids = text::list(
-        deliveries
+        origins
+            .listed
             .iter()
-            .map(|delivery| format!("'{}'", delivery.id)),
+            .map(|origin| format!("'{}'", origin.replace('\'', "''"))),
     );
-    let or_transferred = if includes_transfer(changer, deliveries)? {
+    let or_transferred = if origins.has_all_foreign {
         format!(" OR {DELIVERY_COLUMN} LIKE '%:%'")
     } else {
         String::new()
@@ -118,17 +121,32 @@ pub(crate) fn merge_elsewhere(all: &mut Elsewhere, more: Elsewhere) {
     add_new(&mut all.also_in, more.also_in);
 }
 
-/// Returns whether any of these deliveries was published as a whole table from another site.
-fn includes_transfer(changer: &Changer<'_>, deliveries: &[Request]) -> Result<bool> {
-    let mut has_transfer = false;
-    for delivery in deliveries
-        .iter()
-        .filter(|delivery| delivery.snapshot.is_some())
-    {
-        let dossier = changer.ledger.read()?.dossier(delivery)?;
-        has_transfer |= dossier
-            .import()
-            .is_some_and(|import| import.transferred_from.is_some());
+/// The origins of some deliveries' rows.
+#[derive(Default)]
+struct Origins {
+    listed: BTreeSet<String>,
+    /// Whether one of the deliveries is a whole table whose origins were not recorded. Every row
+    /// from another site then counts as its own, so that a purge misses none.
+    has_all_foreign: bool,
+}
+
+impl Origins {
+    fn of(changer: &Changer<'_>, deliveries: &[Request]) -> Result<Self> {
+        let mut origins = Self::default();
+        for delivery in deliveries {
+            origins.listed.insert(delivery.id.to_string());
+            if delivery.snapshot.is_none() {
+                continue;
+            }
+            let dossier = changer.ledger.read()?.dossier(delivery)?;
+            let Some(import) = dossier.import() else {
+                continue;
+            };
+            match &import.transfer {
+                Some(transfer) => origins.listed.extend(transfer.origins.iter().cloned()),
+                None => origins.has_all_foreign |= import.transferred_from.is_some(),
+            }
+        }
+        Ok(origins)
     }
-    Ok(has_transfer)
 }

@@ -34,6 +34,7 @@ mod run;
 mod scan;
 mod sheet;
 mod submission;
+mod table_update;
 mod waiting;
 mod whole_table;
 
@@ -63,6 +64,7 @@ pub use submission::{
     ColumnHits, NOT_REMEMBERED, Screened, SubmissionBody, Upload, is_small_count,
     require_revisable, require_safe_name,
 };
+pub use table_update::Extent;
 
 /// The parts of a site that the way out works with.
 #[derive(Clone, Copy)]

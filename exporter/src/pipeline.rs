@@ -23,7 +23,7 @@ use crate::freeze::freeze;
 use crate::permit::sources_of_all;
 use crate::scan::scan;
 use crate::submission::{SubmissionBody, Upload};
-use crate::{Document, Exporter, Format, Permitted, ReportOrder};
+use crate::{Document, Exporter, Extent, Format, Permitted, ReportOrder};
 
 /// Who asks for an export, for which destination, and why.
 pub struct Order<'a> {
@@ -136,10 +136,11 @@ pub fn export_document(
     freeze(exporter, scanned)
 }
 
-/// Opens a request to release a whole table with its history, for another site.
+/// Opens a request to release a table to another site.
 pub fn export_table(
     exporter: &Exporter<'_>,
     table: &TableName,
+    extent: Extent,
     order: &Order<'_>,
     rules: &RuleSet,
 ) -> Result<RequestId> {
@@ -147,7 +148,7 @@ pub fn export_table(
 
     // A purge takes this lock too, so it cannot miss the copies that the draft puts into the vault.
     let _history_lock = exporter.lock_release_history(table)?;
-    let draft = exporter.draft_table(permitted, order)?;
+    let draft = exporter.draft_table(permitted, extent, order)?;
     let scanned = scan(exporter, draft, rules)?;
     freeze(exporter, scanned)
 }

@@ -7,6 +7,7 @@ use icelock_site::{Destination, TableName};
 use icelock_trust::Label;
 
 use crate::metrics::MetricFile;
+use crate::table_update::last_transfer;
 use crate::{Exporter, Question};
 
 impl<'a> Exporter<'a> {
@@ -134,6 +135,18 @@ impl<'a> Exporter<'a> {
             && let Err(refusal) = self.require_unfiltered(table, requester, destination)
         {
             return Ok(Some(refusal.message));
+        }
+
+        // The other site would otherwise go back to an older state of the table.
+        if request.is_exceptional()
+            && let Some(table) = &request.table
+            && let Some(last) = last_transfer(session, table, &destination.name)?
+            && last.id > request.id
+        {
+            return Ok(Some(format!(
+                "{} has left with a later state of {table}",
+                last.id
+            )));
         }
 
         let Some(question) = Question::of(session, export)? else {

@@ -1,18 +1,18 @@
-//! Exporting a whole table with its history, for another site. This is the one way in which rows
+//! Exporting a table for another site, whole or as an update. This is the one way in which rows
 //! leave as they are.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use icelock_base::{Check, Context, Error, FileDigest, Finding, Report, Result, Task, text};
-use icelock_lakehouse::Table;
+use icelock_base::{Check, Error, FileDigest, Finding, Report, Result, Task, text};
 use icelock_ledger::{DocumentKind, Entry, Event, ExportDossier, Kind, RequestFilter, State};
 use icelock_site::{Destination, TableName};
 use icelock_trust::{Label, Person, TABLE_SUFFIX};
 
 use crate::freeze::{Content, Draft};
 use crate::pipeline::Order;
-use crate::{Exporter, Question, Sheet};
+use crate::table_update::Cargo;
+use crate::{Exporter, Extent, Question};
 
 /// A table for whose every column the requester and the destination are cleared.
 pub(crate) struct PermittedTable<'a> {
@@ -72,6 +72,7 @@ impl<'a> Exporter<'a> {
     pub(crate) fn draft_table(
         &self,
         permitted: PermittedTable<'_>,
+        extent: Extent,
         order: &Order<'_>,
     ) -> Result<Draft<'static>> {
         let PermittedTable {
@@ -99,11 +100,16 @@ impl<'a> Exporter<'a> {
             .ok_or_else(unpublished)?;
         let main = transaction.table.main().ok_or_else(unpublished)?;
         let folder = tempfile::tempdir_in(self.site.layout.scratch())?;
-        let (shipment, data_files) = transaction.write_shipment(&self.site.name, folder.path())?;
+        let Cargo {
+            description,
+            data_files,
+            definition,
+            summary,
+            has_history,
+        } = self.load_cargo(&transaction, &destination.name, extent, folder.path())?;
         let table = transaction.table.clone();
         drop(transaction);
 
-        let description = serde_json::to_vec(&shipment).or_fault("cannot describe the table")?;
         self.vault.put(&description)?;
         let mut table_files = vec![FileDigest::of(TABLE_SUFFIX, &description)];
         let task = self.monitor.task(
@@ -115,7 +121,7 @@ impl<'a> Exporter<'a> {
         let question = Question {
             site: self.site.name.clone(),
             purpose: purpose.to_owned(),
-            definition: format!("The table {name}"),
+            definition,
             about: BTreeMap::from([
                 ("table".to_owned(), name.to_string()),
                 ("columns".to_owned(), text::list(table.columns())),
@@ -131,7 +137,14 @@ impl<'a> Exporter<'a> {
                 "{label}, covered by {} and by the destination {}",
                 requester.name, destination.name
             ),
-            self.whole_table_warnings(name)?,
+            if has_history {
+                self.whole_table_warnings(name)?
+            } else {
+                vec![Finding::warning(
+                    Check::Label,
+                    "these rows leave as they are, with no disclosure control",
+                )]
+            },
         );
 
         let opening = Event::Requested {
@@ -160,7 +173,7 @@ impl<'a> Exporter<'a> {
                 .iter()
                 .map(|(column, label)| (column.clone(), label.to_string()))
                 .collect(),
-            content: Content::Table(snapshots_csv(&table)),
+            content: Content::Table(summary.to_csv()),
             report,
         })
     }
@@ -231,19 +244,6 @@ impl<'a> Exporter<'a> {
         }
         Ok(warnings)
     }
-}
-
-/// Lists a table's snapshots, for the reviewers.
-fn snapshots_csv(table: &Table) -> String {
-    let rows = table.history().into_iter().map(|snapshot| {
-        [
-            snapshot.id.to_string(),
-            text::time(snapshot.time),
-            snapshot.operation,
-            text::or_blank(snapshot.total_rows),
-        ]
-    });
-    Sheet::new(["snapshot", "time", "operation", "rows"], rows).to_csv()
 }
 
 fn describe_size(table_files: &[FileDigest]) -> String {

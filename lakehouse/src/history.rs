@@ -116,6 +116,15 @@ impl Table {
             metadata_files: reader.metadata_files,
         })
     }
+
+    /// Returns the names of main's manifest list and manifests.
+    pub(crate) fn metadata_files_of_main(&self) -> Result<BTreeSet<String>> {
+        let mut reader = HistoryReader::new(self);
+        if let Some(main) = self.metadata.current_snapshot() {
+            reader.read_snapshot(main)?;
+        }
+        Ok(reader.metadata_files)
+    }
 }
 
 impl<'a> HistoryReader<'a> {

@@ -50,6 +50,7 @@ mod together;
 mod transaction;
 mod transition;
 mod types;
+mod update;
 mod versions;
 mod writer;
 
@@ -70,7 +71,7 @@ pub use off_limits::OffLimits;
 pub use origin::{OriginCounter, RowRemover, origins_in};
 pub use published::{PublishedFile, PublishedTable};
 pub use rebuild::{Rebuilder, Rebuilt};
-pub use shipment::Shipment;
+pub use shipment::{Shipment, Transfer};
 pub use snapshot::{Edit, SnapshotInfo};
 pub use sql::{
     Condition, Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted, reading,
@@ -80,6 +81,7 @@ pub use table::Table;
 pub use table_record::{TableRecord, TableRecords, Versions};
 pub use together::Transactions;
 pub use transaction::{TableChange, TableTransaction};
+pub use update::{SenderRows, Update};
 pub use versions::MissingFiles;
 pub use writer::{DataWriter, Written};
 

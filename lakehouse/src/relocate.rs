@@ -250,14 +250,15 @@ impl Table {
     pub fn check_can_receive_transfer(&self) -> Option<Finding> {
         if !self.is_unused() {
             let problem = format!("it is a whole table, and {} is already in use", self.name);
-            let hint = "give its feed a new table, and have it sent again";
+            let hint =
+                "have it sent with `icelock table export --all-rows`, or give its feed a new table";
             return Some(Finding::error(Check::Contract, problem).hint(hint));
         }
 
         let is_in_rest_catalog = self.property(LOG_KEEPER).is_some() && self.pointer.is_some();
         if is_in_rest_catalog {
             let problem = "it is a whole table, and a REST catalog cannot take in a table's past";
-            let hint = "have its rows sent as an ordinary delivery, or receive it at a site \
+            let hint = "have it sent with `icelock table export --all-rows`, or receive it at a site \
                  with an SQL catalog";
             return Some(Finding::error(Check::Contract, problem).hint(hint));
         }

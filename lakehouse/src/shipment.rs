@@ -1,6 +1,7 @@
 //! Describes a whole table as it travels between sites in a transfer, and writes the data files
 //! that travel with it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use icelock_base::{Context, Digest, FileDigest, Result, refuse_newer};
@@ -9,11 +10,20 @@ use icelock_store::Store;
 use serde::{Deserialize, Serialize};
 
 use crate::history::{HistoryScope, HistoryWithFiles};
-use crate::{DataWriter, History, Table, TableTransaction};
+use crate::row_ids::RowIds;
+use crate::{DataWriter, History, Table, TableTransaction, Update};
 
-const FORMAT_VERSION: i64 = 1;
+/// A whole table keeps the first format, so that any version of icelock can receive it.
+const WHOLE_FORMAT: i64 = 1;
+pub(crate) const UPDATE_FORMAT: i64 = 2;
 
-/// The description of a transferred table.
+/// The description that travels with a transfer.
+pub enum Transfer {
+    Whole(Shipment),
+    Update(Update),
+}
+
+/// The description of a whole table.
 #[derive(Serialize, Deserialize)]
 pub struct Shipment {
     format: i64,
@@ -23,9 +33,12 @@ pub struct Shipment {
     /// For each data file of the history, the digests of the Parquet files that hold its rows.
     pub files: Vec<Vec<Digest>>,
     pub history: History,
+    /// The rows on main, with which the next update is compared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rows: Option<RowIds>,
 }
 
-impl Shipment {
+impl Transfer {
     /// Parses a description. Fails if a later icelock wrote it in a format that this one does not
     /// know.
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -36,8 +49,39 @@ impl Shipment {
 
         let failed = "it does not describe a table";
         let versioned: Versioned = serde_json::from_slice(json).or_invalid(failed)?;
-        refuse_newer("it", versioned.format, FORMAT_VERSION)?;
-        serde_json::from_slice(json).or_invalid(failed)
+        refuse_newer("it", versioned.format, UPDATE_FORMAT)?;
+        let transfer = match versioned.format {
+            UPDATE_FORMAT => serde_json::from_slice(json).map(Self::Update),
+            _ => serde_json::from_slice(json).map(Self::Whole),
+        };
+        transfer.or_invalid(failed)
+    }
+
+    /// Returns the name of the site that sent it.
+    pub fn site(&self) -> &str {
+        match self {
+            Self::Whole(shipment) => &shipment.site,
+            Self::Update(update) => &update.site,
+        }
+    }
+
+    /// Returns the digests of the data files that must come with it.
+    pub fn files(&self) -> BTreeSet<Digest> {
+        match self {
+            Self::Whole(shipment) => shipment.files.iter().flatten().copied().collect(),
+            Self::Update(update) => update.files.iter().copied().collect(),
+        }
+    }
+
+    pub fn lists_rows(&self) -> bool {
+        self.rows().is_some()
+    }
+
+    pub(crate) fn rows(&self) -> Option<&RowIds> {
+        match self {
+            Self::Whole(shipment) => shipment.rows.as_ref(),
+            Self::Update(update) => Some(&update.rows),
+        }
     }
 }
 
@@ -74,11 +118,14 @@ impl TableTransaction<'_> {
         let table = self.table.name.clone();
         Ok((
             Shipment {
-                format: FORMAT_VERSION,
+                format: WHOLE_FORMAT,
                 site: site.to_owned(),
                 table,
                 files,
                 history,
+                rows: self
+                    .table
+                    .row_ids_of(&self.table.live_files(self.table.main())?)?,
             },
             new_files,
         ))

@@ -195,6 +195,7 @@ impl Landing<'_> {
         }
         let mut files = import.files.clone();
         let lists_files = import.file_set.is_some();
+        let is_update = import.is_update();
         let failed = report.failed();
         let classified = self.classified_columns(request.table.as_ref());
         let dossier = Dossier {
@@ -218,6 +219,7 @@ impl Landing<'_> {
                         files: std::mem::take(&mut files),
                         staging,
                         lists_files,
+                        is_update,
                     };
                     Entry::about_table(request, table, event).at_snapshot(snapshot)
                 };

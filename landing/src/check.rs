@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use icelock_base::{Check, Finding, Report, Result};
 use icelock_contracts::Contract;
-use icelock_lakehouse::Table;
+use icelock_lakehouse::{Table, Update, Written};
 use icelock_ledger::{ContractRef, Inspected, Request, Waived, new_folder};
 use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{InputFile, Inspector, Labelling, RuleSet};
@@ -115,6 +115,7 @@ pub fn check(
     };
     let mut report = Report::default();
     let outcome = check_files(
+        landing,
         checker,
         request,
         &sealed.for_inspection(&case.import),
@@ -149,6 +150,7 @@ pub fn check(
 }
 
 fn check_files(
+    landing: &Landing<'_>,
     checker: DeliveryChecker<'_>,
     request: &Request,
     files: &[InputFile],
@@ -169,20 +171,17 @@ fn check_files(
         return Ok(Outcome::default());
     }
     if let [only] = &checker.tables[..] {
-        if !only.blocklist.is_empty() {
-            let finding = Finding::error(
-                Check::Contract,
-                "this is a whole table, whose history cannot be checked against the keys that are \
-                 blocked here",
-            );
-            report.fail(
-                "a whole table",
-                finding.hint("send its rows as an ordinary delivery"),
-            );
-            return Ok(Outcome::default());
-        }
-        return only.check_table(files, checker.linked.unwrap_or_default(), report);
+        let check_succession = |update: &Update, delivered: &Written| {
+            landing.check_succession(request, only.table, update, delivered)
+        };
+        return only.check_transfer(
+            files,
+            checker.linked.unwrap_or_default(),
+            &check_succession,
+            report,
+        );
     }
+
     let finding = Finding::error(
         Check::Contract,
         "this is one whole table, and its feed fills several",
@@ -204,6 +203,7 @@ fn record_table(outcome: TableOutcome, position: usize, case: &mut Case) -> Opti
     let passed = outcome.passed?;
     import.earlier_shapes = outcome.earlier_shapes;
     import.upsert = outcome.upsert;
+    (import.transferred_from, import.transfer) = outcome.transfer.unzip();
     annexes.profile = Some(outcome.profile);
     annexes.landmarks = Some(outcome.landmarks);
     annexes.rejected = outcome.rejected;

@@ -23,6 +23,7 @@ mod erase;
 mod feed_choice;
 mod feeds;
 mod files;
+mod follow;
 mod hash;
 mod inbox;
 mod join;

@@ -97,7 +97,7 @@ fn stage(
     let parts = accepted.into_parts();
     let corrections = Vec::from_iter(parts.iter().map(|(_, passed)| match passed {
         Passed::Rows(_, correction) => correction.as_deref(),
-        Passed::Table { .. } => None,
+        Passed::Table(_) => None,
     }));
     landing.record_effects(request, &corrections, case)?;
 
@@ -110,10 +110,7 @@ fn stage(
             }
             // A whole table from another site has no branch. It enters the catalog only when it is
             // published.
-            Passed::Table { site, staging } => {
-                case.import.transferred_from = Some(site);
-                stagings.push(*staging);
-            }
+            Passed::Table(staging) => stagings.push(*staging),
         }
     }
     Ok(stagings)

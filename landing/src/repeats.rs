@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use icelock_base::{Check, Digest, FileDigest, Finding, Report, Result, text};
 use icelock_ledger::{EventKind, ImportDossier, Request, RequestId, Search, Session, State};
 use icelock_site::{Feed, Mode};
+use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{Partition, is_job_marker, partitions};
 
 use crate::Landing;
@@ -123,7 +124,15 @@ fn find_original(
         return Ok(Some(original));
     }
 
-    if feed.tables.iter().all(|table| table.mode != Mode::Append) || feed.allow_repeats {
+    // The rows of a transfer have an identity, so they cannot be loaded twice.
+    let is_transfer = import
+        .files
+        .iter()
+        .any(|file| file.name.ends_with(TABLE_SUFFIX));
+    if feed.tables.iter().all(|table| table.mode != Mode::Append)
+        || feed.allow_repeats
+        || is_transfer
+    {
         return Ok(None);
     }
 

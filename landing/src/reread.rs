@@ -173,6 +173,9 @@ impl Landing<'_> {
         let Some(import) = dossier.import() else {
             return Ok(None);
         };
+        if import.transferred_from.is_some() {
+            return Ok(None);
+        }
         if let Some(set) = &import.file_set {
             let written = self.write_listing(dossier.request, set, staged, folder)?;
             let edit = Edit::append(&written);
@@ -239,6 +242,7 @@ impl Landing<'_> {
             mode: effect.mode,
             key: &key,
             upsert: import.upsert.as_ref(),
+            sender_rows: None,
         };
         let correction = before.correct(&written, merge, &scratch, self.monitor)?;
         let approved = self.stored_difference(import)?;

@@ -246,11 +246,13 @@ fn replay(
     staging: &Staging,
 ) -> Result<Replay> {
     let written = table.staged_files(staging)?;
-    let Some(ImportDossier {
-        effect: Some(effect),
-        upsert,
-        ..
-    }) = dossier.import()
+    let Some(
+        import @ ImportDossier {
+            effect: Some(effect),
+            upsert,
+            ..
+        },
+    ) = dossier.import()
     else {
         return Ok(Replay {
             edit: Edit::append(&written),
@@ -259,10 +261,12 @@ fn replay(
         });
     };
     let key = landing.merge_key(table, request, dossier)?;
+    let sender_rows = landing.sender_rows(import)?;
     let merge = Merge {
         mode: effect.mode,
         key: &key,
         upsert: upsert.as_ref(),
+        sender_rows: sender_rows.as_ref(),
     };
     let mut correction = table.correct(
         &written,
@@ -291,6 +295,12 @@ impl StagedPart<'_> {
         let Some(import) = self.dossier.import().filter(|import| import.has_files()) else {
             return Ok(Vec::new());
         };
+        report.findings.extend(landing.recheck_succession(
+            request,
+            table,
+            import,
+            &self.replay.written,
+        )?);
         let landmarks = Landmarks::default();
         let sql = |purpose| landing.sql(purpose);
         let delivered_under = |contract| -> Result<Delivered<'_>> {

@@ -102,8 +102,11 @@ pub struct ImportDossier {
     /// An annex with samples of the rows that a correction adds, changes and removes, and a digest
     /// of all of them.
     pub difference: Option<Digest>,
-    /// The name of the site that sent the delivery, if it is a whole table.
+    /// The name of the site that sent the delivery, if it is a transfer.
     pub transferred_from: Option<String>,
+    /// More about a transfer. Those that earlier versions took in do not have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transfer: Option<Transferred>,
     pub staging: Option<Staging>,
     /// The names of the attachments that are not scanned, such as the encrypted originals.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -131,6 +134,17 @@ pub struct ImportDossier {
     /// This is set for a delivery to a feed of files. Its rows are then the list of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file_set: Option<FileSet>,
+}
+
+/// What came with a transfer from another site.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Transferred {
+    /// The table's name at that site.
+    pub table: TableName,
+    /// Whether it brought an earlier transfer up to date.
+    pub is_update: bool,
+    /// The values of `_delivery` in the rows that it brought.
+    pub origins: BTreeSet<String>,
 }
 
 /// What a delivery brings to one of its tables, after the first.
@@ -300,6 +314,12 @@ impl ExportDossier {
 }
 
 impl ImportDossier {
+    pub fn is_update(&self) -> bool {
+        self.transfer
+            .as_ref()
+            .is_some_and(|transfer| transfer.is_update)
+    }
+
     /// Returns what the delivery brings to each of its tables, with the first table first.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(self.more_tables.iter().map(|more| &more.import))

@@ -96,6 +96,9 @@ pub enum Event {
         /// Whether the rows list files that are kept as they are.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         lists_files: bool,
+        /// Whether the rows update a table that another site has transferred here.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_update: bool,
     },
     /// Someone handed in files to be released, for the first time or as a new version.
     Submitted {
@@ -414,7 +417,11 @@ impl Event {
             | Self::Voted(_)
             | Self::Returned { .. }
             | Self::Copied { .. } => true,
-            Self::Staged { lists_files, .. } => *lists_files,
+            Self::Staged {
+                lists_files,
+                is_update,
+                ..
+            } => *lists_files || *is_update,
             Self::Read(read) => read.via == Via::Fetch,
             _ => false,
         }

@@ -56,7 +56,7 @@ pub use decision::{
 pub use describe::describe;
 pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, FurtherImport, ImportDossier, Inspected,
-    Rejections, SecondScanner, Staging, Subject, Upsert,
+    Rejections, SecondScanner, Staging, Subject, Transferred, Upsert,
 };
 pub use dropped::Dropped;
 pub use entry::{Entry, Recorded};

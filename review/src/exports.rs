@@ -3,7 +3,7 @@
 
 use chrono::{DateTime, TimeDelta, Utc};
 use icelock_base::{Error, ErrorKind, Result, text};
-use icelock_exporter::{ExportParameters, MetricView, pipeline};
+use icelock_exporter::{ExportParameters, Extent, MetricView, pipeline};
 use icelock_ledger::{Entry, Event, Kind, Request, RequestId, State, Transaction};
 use icelock_site::TableName;
 use icelock_trust::{Person, Role};
@@ -21,6 +21,21 @@ use crate::{Caller, Gate, Viewer, Writer};
 pub struct Sending {
     pub destination: String,
     pub purpose: String,
+}
+
+/// A request to transfer a table. After the first transfer to a destination, only what has changed
+/// is sent.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TransferBody {
+    pub destination: String,
+    pub purpose: String,
+    /// Sends the table with its history, for a new table at the other site.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub whole: bool,
+    /// Sends every row of main as an update, for a site that has missed one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub all_rows: bool,
 }
 
 /// Returns the metrics that the viewer may see.
@@ -71,7 +86,7 @@ pub fn request_table_export(
     gate: &Writer<'_>,
     caller: &Caller<'_>,
     table: &TableName,
-    sending: &Sending,
+    sending: &TransferBody,
 ) -> Result<RequestId> {
     let rules = begin_export(gate, &sending.purpose)?;
     let person = caller.person;
@@ -81,6 +96,16 @@ pub fn request_table_export(
         .site()
         .feeds_of(table)
         .any(|feed| person.clearance.covers(&feed.label));
+    let extent = match (sending.whole, sending.all_rows) {
+        (false, false) => Extent::WhatIsNew,
+        (false, true) => Extent::AllRows,
+        (true, false) => Extent::Whole,
+        (true, true) => {
+            return Err(
+                Error::invalid("`whole` and `all_rows` exclude each other").hint("give only one")
+            );
+        }
+    };
     let opened = if !has_role {
         Err(Error::refused(format!(
             "{} is neither an analyst nor an auditor",
@@ -94,7 +119,7 @@ pub fn request_table_export(
         )
     } else {
         let order = caller.order(&sending.destination, &sending.purpose);
-        pipeline::export_table(&gate.exporter(), table, &order, rules)
+        pipeline::export_table(&gate.exporter(), table, extent, &order, rules)
     };
     gate.record_if_refused("table export", person, opened, |entry| Entry {
         table: Some(table.clone()),

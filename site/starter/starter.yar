@@ -56,6 +56,10 @@ rule private_key {
     strings:
         $armoured = /-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY( BLOCK)?-----/ ascii wide
         $putty = "PuTTY-User-Key-File-"
+        $with_content = /PRIVATE KEY( BLOCK)?-----[\r\n]+([A-Za-z-]+: [^\n]{1,100}\n){0,3}[\r\n]*[A-Za-z0-9+\/]{40}/
+        $putty_with_content = /Private-Lines: [0-9]{1,3}\r?\n[A-Za-z0-9+\/]{40}/
     condition:
-        any of them
+        // A program that reads keys has their first lines in it, so there the key itself must follow.
+        $with_content or $putty_with_content or
+        (($armoured or $putty) and uint32(0) != 0x464C457F and uint16(0) != 0x5A4D)
 }

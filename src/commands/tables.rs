@@ -9,7 +9,7 @@ use icelock_api::operations::{requests, tables};
 use icelock_base::{Result, text};
 use icelock_ledger::{Action, Maintained, RequestId};
 use icelock_review::changes::ChangeBody;
-use icelock_review::exports::Sending;
+use icelock_review::exports::TransferBody;
 use icelock_review::holds::HoldBody;
 use icelock_review::tables::{TableState, table_names};
 use icelock_review::{Gate, Viewer};
@@ -106,7 +106,8 @@ pub enum TableCommand {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Ask for the release of a whole table with its history, for another site
+    /// Ask for the release of a table to another site: with its history the first time, and
+    /// after that what has changed
     Export {
         #[command(flatten)]
         of: TableArg,
@@ -116,6 +117,12 @@ pub enum TableCommand {
         /// What the table is for. Reviewers read this, and it is included in the release
         #[arg(long, value_name = "TEXT")]
         purpose: String,
+        /// Send the table with its history even if it was sent before, for a new table there
+        #[arg(long, conflicts_with = "all_rows")]
+        whole: bool,
+        /// Send every current row as an update, for a site that has missed a transfer
+        #[arg(long)]
+        all_rows: bool,
     },
 }
 
@@ -214,13 +221,21 @@ pub fn run(context: &Context, command: TableCommand) -> Result<Status> {
             keep,
             dry_run,
         } => maintain(context, table, keep, dry_run),
-        TableCommand::Export { of, to, purpose } => {
+        TableCommand::Export {
+            of,
+            to,
+            purpose,
+            whole,
+            all_rows,
+        } => {
             let view = context.backend()?.call(
                 &tables::EXPORT,
                 of.table,
-                Sending {
+                TransferBody {
                     destination: to,
                     purpose,
+                    whole,
+                    all_rows,
                 },
             )?;
             report_outcome(context, &view)

@@ -386,7 +386,7 @@ fn request_facts(view: &RequestView) -> String {
             "Hidden by",
             view.concealed_by.map(|purge| purge.to_string()),
         ),
-        ("Whole table from", view.transferred_from.clone()),
+        ("Transferred from", view.transferred_from.clone()),
         (
             "Effect",
             view.effect

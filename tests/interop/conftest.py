@@ -107,6 +107,13 @@ def lake(tmp_path):
 
 
 @pytest.fixture
+def files(tmp_path):
+    from file_site import FileSite
+
+    return FileSite(tmp_path / "a site")
+
+
+@pytest.fixture
 def gpg():
     with keyring() as ring:
         yield ring

@@ -145,3 +145,93 @@ def test_the_far_side_runs_its_rules_and_relationships_on_main(far, column, dema
     assert request["state"] == state
     assert {finding["check"] for finding in request["findings"]} & {"quality", "contract"}, request["findings"]
     assert far.site.run("approve", "--feed", "far", "--clean", "--reason", "routine", "--key", "reviewer1") == []
+
+
+class Follower:
+    """The far site, once it has the whole table."""
+
+    def __init__(self, near, far):
+        self.near, self.far = near, far
+        far.approve(far.site.run("ingest")[0])
+
+    def release(self, *flags):
+        asked = self.near.site.run(*EXPORT, *flags)
+        return self.near.approve(asked)
+
+    def carry(self, release, status=0):
+        for path in (self.near.site.root / "outbox/far").glob(f"far-{release['sequence']:06}.*"):
+            shutil.copy(path, self.far.site.root / "inbox")
+        (request,) = self.far.site.run("ingest", status=status)
+        return request
+
+    def rows(self):
+        rows = self.far.site.table("lake.copy").scan().to_arrow().to_pylist()
+        return sorted(rows, key=lambda row: (row["_delivery"], row["_record"]))
+
+    def is_level(self):
+        return self.rows() == [row | {"_delivery": f"near:{row['_delivery']}"} for row in self.near.rows()]
+
+
+EXPORT = ["table", "export", "lake.rows", "--to", "far", "--purpose", "to follow", "--key", "auditor"]
+
+
+def test_later_transfers_send_only_what_is_new(near, far):
+    follower = Follower(near, far)
+    assert "have not changed since E-1" in near.site.run(*EXPORT, status=1)["error"]["message"]
+    changed = near.publish("upsert", [{"id": key, "part": "b", "worth": "third"} for key in (1, 20)])
+    near.maintain()
+    request = follower.carry(follower.release())
+    assert (request["rows"], request["effect"]["added"], request["effect"]["removed"]) == (2, 2, 1)
+    preview = ["sql", "SELECT count(*) AS n FROM result.copy", "--delivery", request["id"], "--key", "reviewer1"]
+    assert far.site.run(*preview)["rows"] == [[9]]
+    far.approve(request)
+    assert follower.is_level()
+    for key, transfer in [(20, "I-2"), (8, "I-1")]:
+        (traced,) = far.site.run("trace", "lake.copy", "--where", f"id={key}", "--key", "auditor")["deliveries"]
+        assert traced["id"] == transfer
+
+    near.approve(near.ask("retract", changed["id"]))
+    request = follower.carry(follower.release())
+    assert (request["rows"], request["effect"]["removed"]) == (0, 2)
+    far.approve(request)
+    assert follower.is_level()
+
+    near.publish("append", [{"id": 30, "part": "c"}])
+    far.approve(follower.carry(follower.release()))
+    far.approve(far.ask("purge", "I-1"))
+    assert [row["id"] for row in follower.rows()] == [30]
+    assert far.site.run("audit", "verify")["verified"] and near.site.run("audit", "verify")["verified"]
+
+
+def test_updates_are_published_in_their_order_and_a_missed_one_is_noticed(near, far):
+    follower = Follower(near, far)
+    releases = []
+    for key in range(40, 44):
+        near.publish("append", [{"id": key, "part": "c"}])
+        releases.append(follower.release())
+
+    first, second = follower.carry(releases[0]), follower.carry(releases[1])
+    assert "needs the rows of I-2" in json.dumps(far.approve(second, status=1))
+    far.approve(first)
+    far.site.run("ingest")
+    assert [row["id"] for row in follower.rows()][-2:] == [40, 41]
+
+    after_gap = follower.carry(releases[3], status=1)
+    assert "1 row of lake.rows at near would be missing" in json.dumps(after_gap["findings"])
+    catching_up = follower.carry(follower.release("--all-rows"))
+    assert (catching_up["effect"]["added"], catching_up["effect"]["unchanged"]) == (2, 10)
+    far.approve(catching_up)
+    assert follower.is_level()
+    assert "later state of the table" in json.dumps(follower.carry(releases[2], status=1)["findings"])
+    far.approve(far.ask("retract", catching_up["id"]))
+    assert len(follower.rows()) == 10
+
+
+def test_an_update_does_not_bring_back_a_key_that_the_far_side_has_blocked(near, far):
+    follower = Follower(near, far)
+    far.approve(far.ask("erase", "lake.copy", "--where", "id=8", "--block"))
+    near.publish("upsert", [{"id": key, "part": "a", "worth": "third"} for key in (8, 50)])
+    request = follower.carry(follower.release())
+    assert "1 row left out" in json.dumps(request["findings"])
+    far.approve(request)
+    assert {row["id"] for row in follower.rows()} == {row["id"] for row in near.rows()} - {8}

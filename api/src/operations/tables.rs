@@ -3,7 +3,7 @@
 use icelock_audit::lineage::{Lineage, Trace, lineage, trace};
 use icelock_base::Result;
 use icelock_exporter::Filter;
-use icelock_review::exports::{self, Sending};
+use icelock_review::exports::{self, TransferBody};
 use icelock_review::holds::{HoldBody, HoldView, place_hold};
 use icelock_review::tables::{self, SnapshotView, TableView};
 use icelock_review::view::RequestView;
@@ -51,10 +51,10 @@ pub const HOLD: Operation<TableName, HoldBody, Json<HoldView>> = Operation {
     run: |call, table, body| place_hold(&call.gate.writer()?, call.caller()?, &table, &body),
 };
 
-pub const EXPORT: Operation<TableName, Sending, Json<RequestView>> = Operation {
+pub const EXPORT: Operation<TableName, TransferBody, Json<RequestView>> = Operation {
     method: Method::Post,
     path: "/tables/{table}/export",
-    summary: "Ask for the release of the whole table",
+    summary: "Ask for the release of the table, or of what has changed in it",
     command: |_| "table export",
     who: Who::Person,
     run: |call, table, sending| {

@@ -320,12 +320,24 @@ fn delivery_of_origin(gate: &Gate, table: &TableName, origin: &str) -> Result<Re
         return origin.parse();
     }
 
-    // Such rows came with the whole table, which was the first thing to be published to it.
-    let published = gate
-        .ledger()
-        .read()?
-        .all(EventKind::Published, Some(table))?;
-    let transfer = published.first().and_then(|first| first.entry.request);
+    // Such rows came with the last transfer that lists their origin. A whole table that an earlier
+    // version took in lists none, and was the first thing to be published.
+    let mut session = gate.ledger().read()?;
+    let published = session.all(EventKind::Published, Some(table))?;
+    let mut transfer = published.first().and_then(|first| first.entry.request);
+    for id in published
+        .iter()
+        .rev()
+        .filter_map(|recorded| recorded.entry.request)
+    {
+        let request = session.request(id)?;
+        let dossier = session.dossier(&request)?;
+        let brought = dossier.import().and_then(|import| import.transfer.as_ref());
+        if brought.is_some_and(|brought| brought.origins.contains(origin)) {
+            transfer = Some(id);
+            break;
+        }
+    }
     transfer.ok_or_else(|| {
         Error::refused(format!(
             "the ledger does not account for the rows of {origin}"

@@ -14,7 +14,7 @@ use icelock_site::Mode;
 use serde::{Deserialize, Serialize};
 
 use self::comparison::Comparison;
-use crate::{DataWriter, Edit, Rows, StoredFile, Table, Written};
+use crate::{DataWriter, Edit, Rows, SenderRows, StoredFile, Table, Written};
 
 /// The number of delivered rows that are compared with main at a time. Each takes 64 bytes of
 /// memory.
@@ -27,6 +27,20 @@ pub struct Merge<'a> {
     /// The primary key. Without one, a row is identified by all its values.
     pub key: &'a [String],
     pub upsert: Option<&'a Upsert>,
+    /// This is set for an update from another site. Rows are then matched by their identity, and
+    /// those that the sender no longer has are removed.
+    pub sender_rows: Option<&'a SenderRows>,
+}
+
+impl<'a> Merge<'a> {
+    pub fn following(sender_rows: &'a SenderRows) -> Self {
+        Self {
+            mode: Mode::Upsert,
+            key: &[],
+            upsert: None,
+            sender_rows: Some(sender_rows),
+        }
+    }
 }
 
 /// The result of comparing a correction with main.
@@ -186,6 +200,7 @@ mod tests {
                         mode: Mode::Replace,
                         key: &key,
                         upsert: None,
+                        sender_rows: None,
                     },
                     rounds,
                     folder.path(),

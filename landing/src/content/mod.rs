@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use icelock_base::{Digest, Finding, RejectedRow, Report, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::{Correction, Sql, Table, Written};
-use icelock_ledger::{Staging, Upsert};
+use icelock_ledger::{Staging, Transferred, Upsert};
 use icelock_site::{FeedTable, TableName};
 use icelock_validators::{InputFile, Inspector, Landmarks};
 
@@ -24,6 +24,7 @@ mod read;
 mod references;
 mod rejections;
 mod rows;
+mod update;
 mod whole_table;
 
 pub use self::assign::is_table_file;
@@ -89,6 +90,8 @@ pub struct TableOutcome {
     /// For each earlier shape in which files came, the columns that they lack.
     pub earlier_shapes: Vec<Vec<String>>,
     pub upsert: Option<Upsert>,
+    /// The site that sent a transfer, and what came with it.
+    pub transfer: Option<(String, Transferred)>,
 }
 
 /// What a delivery that passed every check on its content has become.
@@ -97,7 +100,7 @@ pub enum Passed {
     /// correction.
     Rows(Written, Option<Box<Correction>>),
     /// A whole table from another site.
-    Table { site: String, staging: Box<Staging> },
+    Table(Box<Staging>),
 }
 
 /// Adds the report on one of a delivery's several tables to that on the delivery.

@@ -271,6 +271,7 @@ impl ContentChecker<'_> {
             mode,
             key: &key,
             upsert,
+            sender_rows: None,
         };
         Ok(Some(self.table.correct(
             written,

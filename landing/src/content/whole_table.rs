@@ -9,11 +9,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use icelock_base::{Check, Digest, Finding, Report, Result, text};
 use icelock_contracts::{Contract, DELIVERY_COLUMN};
-use icelock_lakehouse::{DataWriter, Shipment, Table, Written};
+use icelock_lakehouse::{DataWriter, Shipment, Table, Transfer, Written};
+use icelock_ledger::Transferred;
 use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{InputFile, Inspector, Landmarks};
 
 use super::keys::KeyChecker;
+use super::update::CheckSuccession;
 use super::{ContentChecker, Delivered, Linked, LinkedTables, Outcome, Passed, TableOutcome};
 use crate::profile::Profiler;
 
@@ -21,11 +23,12 @@ const MAX_DESCRIPTION_BYTES: u64 = 256 << 20;
 const MAX_SITE_NAME_BYTES: usize = 200;
 
 impl ContentChecker<'_> {
-    /// Checks a whole table, and writes its data files and its metadata.
-    pub fn check_table(
+    /// Checks a whole table or an update to one, and writes its data files.
+    pub fn check_transfer(
         &self,
         files: &[InputFile],
         linked: LinkedTables,
+        check_succession: CheckSuccession<'_>,
         report: &mut Report,
     ) -> Result<Outcome> {
         // The table's description is among the attachments, which are scanned before it is parsed.
@@ -42,26 +45,51 @@ impl ContentChecker<'_> {
             return Ok(outcome);
         }
 
+        match read_description(&attachments, &data)? {
+            Ok(Transfer::Whole(shipment)) => outcome
+                .tables
+                .push(self.check_whole(shipment, &data, linked, report)?),
+            Ok(Transfer::Update(update)) => outcome.tables.push(self.check_update(
+                &update,
+                &data,
+                linked,
+                check_succession,
+                report,
+            )?),
+            Err(problem) => fail_as_incomplete(report, &problem),
+        }
+        Ok(outcome)
+    }
+
+    fn check_whole(
+        &self,
+        shipment: Shipment,
+        data: &[InputFile],
+        linked: LinkedTables,
+        report: &mut Report,
+    ) -> Result<TableOutcome> {
+        let mut obstacle = self.table.check_can_receive_transfer();
+        if !self.blocklist.is_empty() {
+            let problem = "this is a whole table, whose history cannot be checked against the keys that are \
+                 blocked here";
+            obstacle = Some(
+                Finding::error(Check::Contract, problem)
+                    .hint("have it sent with `icelock table export --all-rows`"),
+            );
+        }
         let detail = format!("a whole table, for {}", self.table.name);
-        if !report.record_check(
-            Check::Contract,
-            detail,
-            self.table.check_can_receive_transfer(),
-        ) {
-            return Ok(outcome);
+        if !report.record_check(Check::Contract, detail, obstacle) {
+            return Ok(TableOutcome::default());
         }
 
-        let shipment = match read_shipment(&attachments, &data)? {
-            Ok(shipment) => shipment,
-            Err(problem) => {
-                fail_as_incomplete(report, &problem);
-                return Ok(outcome);
-            }
-        };
         let mut profiler = Profiler::new(self.contract);
-        let mut observe = |batch: &RecordBatch| profiler.add(batch);
-        let Some(written) = self.rewrite_history(&shipment, &data, report, &mut observe)? else {
-            return Ok(outcome);
+        let mut origins = Origins::of(&shipment.site);
+        let mut write = |batch: &RecordBatch, writer: &mut DataWriter<'_>| {
+            profiler.add(batch)?;
+            origins.write(batch, writer)
+        };
+        let Some(written) = self.rewrite_history(&shipment, data, report, &mut write)? else {
+            return Ok(TableOutcome::default());
         };
 
         let (table, staging) = self
@@ -77,7 +105,7 @@ impl ContentChecker<'_> {
 
         // Older snapshots may have rows that were retracted for breaking a rule, so only main must
         // meet the rules.
-        self.check_counting_rules(&files_of_main(&shipment, &data), report)?;
+        self.check_counting_rules(&files_of_main(&shipment, data), report)?;
         self.check_main(&table, rows.unwrap_or(0), linked, report)?;
         let mut own = TableOutcome {
             rows,
@@ -85,13 +113,15 @@ impl ContentChecker<'_> {
             ..TableOutcome::default()
         };
         if !report.has_errors() {
-            own.passed = Some(Passed::Table {
-                site: shipment.site,
-                staging: Box::new(staging),
-            });
+            let transfer = Transferred {
+                table: shipment.table,
+                is_update: false,
+                origins: origins.into_set(),
+            };
+            own.transfer = Some((shipment.site, transfer));
+            own.passed = Some(Passed::Table(Box::new(staging)));
         }
-        outcome.tables.push(own);
-        Ok(outcome)
+        Ok(own)
     }
 
     /// Checks and writes anew every data file of the table's history. Returns `None` if a check
@@ -101,12 +131,12 @@ impl ContentChecker<'_> {
         shipment: &Shipment,
         data: &[InputFile],
         report: &mut Report,
-        observe: &mut impl FnMut(&RecordBatch) -> Result<()>,
+        write: &mut impl FnMut(&RecordBatch, &mut DataWriter<'_>) -> Result<()>,
     ) -> Result<Option<Vec<Written>>> {
         let mut all_written = Vec::new();
         for digests in &shipment.files {
             let files = files_with_digests(data, digests);
-            let Some(written) = self.rewrite_files(&files, &shipment.site, report, observe)? else {
+            let Some(written) = self.rewrite_files(&files, report, write)? else {
                 return Ok(None);
             };
             all_written.push(written);
@@ -133,26 +163,17 @@ impl ContentChecker<'_> {
     fn rewrite_files(
         &self,
         files: &[InputFile],
-        site: &str,
         report: &mut Report,
-        observe: &mut impl FnMut(&RecordBatch) -> Result<()>,
+        write: &mut impl FnMut(&RecordBatch, &mut DataWriter<'_>) -> Result<()>,
     ) -> Result<Option<Written>> {
         let mut writer = DataWriter::rewriting(self.table, self.folder, self.inspector.scratch)?;
         let contract = Contract {
             quality: Vec::new(),
             ..self.contract.clone().for_stored_rows()
         };
-        let mut inspection = self.inspector.inspect(files, Some(&contract), |batch| {
-            observe(&batch)?;
-            writer.write_columns(|name| {
-                let column = batch.column_by_name(name)?;
-                if name == DELIVERY_COLUMN {
-                    prefix_origins(column, site)
-                } else {
-                    Some(column.clone())
-                }
-            })
-        })?;
+        let mut inspection = self
+            .inspector
+            .inspect(files, Some(&contract), |batch| write(&batch, &mut writer))?;
 
         for finding in inspection
             .report
@@ -248,10 +269,10 @@ impl ContentChecker<'_> {
 
 /// Parses the table's description, and compares it with the data files that came. The inner error
 /// says what is wrong with the delivery.
-fn read_shipment(
+fn read_description(
     attachments: &[InputFile],
     data: &[InputFile],
-) -> Result<Result<Shipment, String>> {
+) -> Result<Result<Transfer, String>> {
     let descriptions: Vec<_> = attachments
         .iter()
         .filter(|file| file.name.ends_with(TABLE_SUFFIX))
@@ -265,20 +286,20 @@ fn read_shipment(
         }
     };
 
-    let shipment = match Shipment::parse(&fs_err::read(&description.path)?) {
-        Ok(shipment) => shipment,
+    let transfer = match Transfer::parse(&fs_err::read(&description.path)?) {
+        Ok(transfer) => transfer,
         Err(error) => return Ok(Err(error.at(&description.name).message)),
     };
-    match find_shipment_problem(&shipment, data) {
+    match find_description_problem(&transfer, data) {
         Some(problem) => Ok(Err(problem)),
-        None => Ok(Ok(shipment)),
+        None => Ok(Ok(transfer)),
     }
 }
 
-/// Returns a problem unless the shipment names exactly the data files that came, and names its site
-/// plainly.
-fn find_shipment_problem(shipment: &Shipment, data: &[InputFile]) -> Option<String> {
-    let named: BTreeSet<Digest> = shipment.files.iter().flatten().copied().collect();
+/// Returns a problem unless the description names exactly the data files that came, and names its
+/// site plainly.
+fn find_description_problem(transfer: &Transfer, data: &[InputFile]) -> Option<String> {
+    let named = transfer.files();
     let delivered: BTreeSet<Digest> = data.iter().filter_map(|file| file.delivered).collect();
 
     let missing = named.difference(&delivered).count();
@@ -296,9 +317,8 @@ fn find_shipment_problem(shipment: &Shipment, data: &[InputFile]) -> Option<Stri
         ));
     }
 
-    let site = &shipment.site;
-    if site.is_empty() || site.len() > MAX_SITE_NAME_BYTES || text::printable(site) != shipment.site
-    {
+    let site = transfer.site();
+    if site.is_empty() || site.len() > MAX_SITE_NAME_BYTES || text::printable(site) != site {
         return Some("it does not name its site in plain text".to_owned());
     }
     None
@@ -324,15 +344,43 @@ fn files_with_digests(data: &[InputFile], digests: &[Digest]) -> Vec<InputFile> 
         .collect()
 }
 
-/// Puts the other site's name before each row's delivery id, so that no row can pass for one that
-/// came through this site's own gate. Returns `None` if the column does not hold strings.
-fn prefix_origins(origins: &ArrayRef, site: &str) -> Option<ArrayRef> {
-    let ids = origins.as_string_opt::<i32>()?;
-    let prefixed: StringArray = ids
-        .iter()
-        .map(|id| id.map(|id| format!("{site}:{id}")))
-        .collect();
-    Some(Arc::new(prefixed))
+/// The origins of the rows that another site has sent.
+pub(super) struct Origins<'a> {
+    site: &'a str,
+    seen: BTreeSet<String>,
+}
+
+impl<'a> Origins<'a> {
+    pub fn of(site: &'a str) -> Self {
+        Self {
+            site,
+            seen: BTreeSet::new(),
+        }
+    }
+
+    /// Writes rows with the other site's name before each delivery id, so that no row can pass for
+    /// one that came through this site's own gate.
+    pub fn write(&mut self, batch: &RecordBatch, writer: &mut DataWriter<'_>) -> Result<()> {
+        let ids = batch
+            .column_by_name(DELIVERY_COLUMN)
+            .and_then(|column| column.as_string_opt::<i32>());
+        let prefix = |id: Option<&str>| id.map(|id| format!("{}:{id}", self.site));
+        let prefixed: StringArray = ids.into_iter().flatten().map(prefix).collect();
+        for origin in prefixed.iter().flatten() {
+            if !self.seen.contains(origin) {
+                self.seen.insert(origin.to_owned());
+            }
+        }
+        let prefixed: ArrayRef = Arc::new(prefixed);
+        writer.write_columns(|name| match name {
+            DELIVERY_COLUMN => ids.map(|_| prefixed.clone()),
+            _ => batch.column_by_name(name).cloned(),
+        })
+    }
+
+    pub fn into_set(self) -> BTreeSet<String> {
+        self.seen
+    }
 }
 
 fn fail_as_incomplete(report: &mut Report, problem: &str) {

@@ -146,6 +146,7 @@ fn merging(
         mode: effect.mode,
         key: gate.landing().merge_key(table, part, dossier)?,
         upsert: import.upsert.clone(),
+        sender_rows: gate.landing().sender_rows(import)?,
     }))
 }
 

@@ -111,7 +111,7 @@ pub struct Details {
     pub effect: Option<Effect>,
     /// Samples of the rows that a correction changes. Lists leave this out.
     pub difference: Option<Sheet>,
-    /// The site from which a whole table was transferred.
+    /// The site from which a table, or an update to one, was transferred.
     pub transferred_from: Option<String>,
     /// The purge that hides the request's values, or has erased them.
     pub concealed_by: Option<RequestId>,

@@ -17,7 +17,7 @@ use crate::bounds::may_overlap;
 use crate::deletions::holds_deletions;
 use crate::hash::{RowHash, Tally, row_hashes};
 use crate::partition::{Members, Partitioner};
-use crate::{StoredFile, Table, Written};
+use crate::{SenderRows, StoredFile, Table, Written};
 
 /// The most added, changed and removed rows that are kept as samples, of each kind.
 const MAX_SAMPLES: usize = 5;
@@ -87,6 +87,7 @@ struct ReplacedPartitions {
 pub struct Comparison<'a> {
     table: &'a Table,
     mode: Mode,
+    sender_rows: Option<&'a SenderRows>,
     /// The positions of the table's columns, apart from those that record a row's origin.
     value_columns: Vec<usize>,
     /// The positions of the primary key's columns.
@@ -117,8 +118,19 @@ impl Round {
 }
 
 impl<'a> Comparison<'a> {
-    pub fn new(table: &'a Table, merge: Merge<'_>, written: &Written) -> Result<Self> {
-        let Merge { mode, key, upsert } = merge;
+    pub fn new(table: &'a Table, merge: Merge<'a>, written: &Written) -> Result<Self> {
+        let Merge {
+            mode,
+            key,
+            upsert,
+            sender_rows,
+        } = merge;
+        let identity = [DELIVERY_COLUMN, RECORD_COLUMN].map(str::to_owned);
+        let key = if sender_rows.is_some() {
+            &identity[..]
+        } else {
+            key
+        };
         let columns = table.columns();
         let is_origin = |position: usize| {
             [DELIVERY_COLUMN, RECORD_COLUMN].contains(&columns[position].as_str())
@@ -173,6 +185,7 @@ impl<'a> Comparison<'a> {
         Ok(Self {
             table,
             mode,
+            sender_rows,
             value_columns,
             key_columns,
             order_column,
@@ -308,7 +321,7 @@ impl<'a> Comparison<'a> {
             return !is_partitioned_alike || partitions.values.contains(main_file.file.partition());
         }
 
-        if self.mode == Mode::Upsert {
+        if self.mode == Mode::Upsert && self.sender_rows.is_none() {
             let fields = metadata.current_schema().as_struct().fields();
             let key_field_ids: Vec<i32> = self
                 .key_columns
@@ -350,6 +363,7 @@ impl<'a> Comparison<'a> {
 
             let hashes = self.hash_rows(batch)?;
             let whole_rows = self.hash_whole_rows(batch, &hashes)?;
+            let gone = self.sender_rows.map(|sender| sender.find_gone(batch));
             let mut replaced = Vec::new();
             for row in self.rows_in_scope(batch)? {
                 let key = hashes.keys[row];
@@ -357,7 +371,8 @@ impl<'a> Comparison<'a> {
                     continue;
                 }
                 let same_key = rows_with_key(index, key);
-                match self.pair_row(batch, row, &hashes, same_key)? {
+                let is_gone = gone.as_ref().is_some_and(|gone| gone[row]);
+                match self.pair_row(batch, row, &hashes, same_key, is_gone)? {
                     MainRowOutcome::Repeated => {
                         count_row(&mut self.effect.repeats, origins.value(row))
                     }
@@ -383,13 +398,15 @@ impl<'a> Comparison<'a> {
         })
     }
 
-    /// Pairs a row of main with one of the delivered rows that have the same key.
+    /// Pairs a row of main with one of the delivered rows that have the same key. `is_gone` says
+    /// that the site from which the row came has removed it.
     fn pair_row(
         &mut self,
         batch: &RecordBatch,
         row: usize,
         hashes: &BatchHashes,
         same_key: &[DeliveredRow],
+        is_gone: bool,
     ) -> Result<MainRowOutcome> {
         if same_key
             .last()
@@ -421,7 +438,7 @@ impl<'a> Comparison<'a> {
             }
         }
 
-        if same_key.is_empty() && self.mode == Mode::Upsert {
+        if same_key.is_empty() && self.mode == Mode::Upsert && !is_gone {
             return Ok(MainRowOutcome::Untouched);
         }
 

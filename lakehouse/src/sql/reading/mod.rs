@@ -76,6 +76,7 @@ pub struct Merging {
     pub mode: Mode,
     pub key: Vec<String>,
     pub upsert: Option<Upsert>,
+    pub sender_rows: Option<crate::SenderRows>,
 }
 
 /// What came of a job.

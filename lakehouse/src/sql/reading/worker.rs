@@ -141,6 +141,7 @@ fn rows_of(lakehouse: &Lakehouse, source: &Source, order: &Order) -> Result<Rows
         mode: merging.mode,
         key: &merging.key,
         upsert: merging.upsert.as_ref(),
+        sender_rows: merging.sender_rows.as_ref(),
     };
     let correction = table.correct(&written, merge, &order.spill_folder, &Monitor::default())?;
     Ok(correction.kept.with(&correction.fresh))
