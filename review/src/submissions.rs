@@ -94,10 +94,21 @@ pub fn submit(
 fn open(
     gate: &Writer<'_>,
     caller: &Caller<'_>,
-    body: &SubmissionBody,
+    body: &mut SubmissionBody,
     uploads: &[Upload],
     earlier: Option<&Request>,
 ) -> Result<RequestId> {
+    if let Some(earlier) = earlier {
+        if !earlier.is_by(caller.person) {
+            let problem = format!(
+                "only the person who submitted {} can give it a new version",
+                earlier.id
+            );
+            return Err(Error::refused(problem).hint("submit the files as a request of your own"));
+        }
+        gate.exporter().complete_revision(earlier, body)?;
+    }
+
     let missing = |what: &'static str, flag: &str| {
         Error::invalid(format!("a submission needs a {what}"))
             .hint(format!("give one with {flag}"))

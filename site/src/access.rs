@@ -179,7 +179,8 @@ impl EditedAccess {
                 );
                 continue;
             };
-            for (table, entries) in written.readers_by_table() {
+            let name = Spanned::new(0..0, feed.name.clone());
+            for (table, entries) in written.readers_by_table(&name) {
                 if let Ok(table) = table.get_ref().parse() {
                     site.readers.push((table, list_of(entries)));
                 }

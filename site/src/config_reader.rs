@@ -71,7 +71,7 @@ impl Site {
         }
         site.review = reader.review(&site, &written.review)?;
         for (name, feed) in &written.feeds {
-            let readers = reader.feed_readers(&site, feed)?;
+            let readers = reader.feed_readers(&site, name, feed)?;
             site.readers.extend(readers);
             let feed = reader.feed(&site, name, feed)?;
             sources.extend(feed.sources());

@@ -87,10 +87,11 @@ impl Reader<'_> {
     pub(crate) fn feed_readers(
         &self,
         site: &Site,
+        name: &Text,
         feed: &file::Feed,
     ) -> Result<Vec<(TableName, ReaderList)>> {
         let mut lists = Vec::new();
-        for (table, entries) in feed.readers_by_table() {
+        for (table, entries) in feed.readers_by_table(name) {
             let name = self.at(&table, table.get_ref().parse())?;
             lists.push((name, self.reader_list(site, entries)?));
         }

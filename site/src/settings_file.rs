@@ -426,8 +426,8 @@ impl ReaderEntry {
 impl Feed {
     /// Returns each table that has `readers`, with them. A table's own take the place of the
     /// feed's.
-    pub fn readers_by_table(&self) -> Vec<(Text, &[Spanned<ReaderEntry>])> {
-        let mut tables = Vec::from_iter(self.table.clone().map(|table| (table, None)));
+    pub fn readers_by_table(&self, name: &Text) -> Vec<(Text, &[Spanned<ReaderEntry>])> {
+        let mut tables = Vec::from_iter(self.only_table(name).map(|table| (table, None)));
         for entry in self
             .tables
             .iter()
@@ -442,6 +442,16 @@ impl Feed {
             .into_iter()
             .filter_map(|(table, own)| Some((table, own.or(self.readers.as_deref())?)))
             .collect()
+    }
+
+    /// Returns the setting `table` of the feed with this name. For a feed of files, its default is
+    /// `files.FEED`.
+    pub fn only_table(&self, name: &Text) -> Option<Text> {
+        if self.table.is_some() || self.kind != Some(FeedKind::Files) {
+            return self.table.clone();
+        }
+        let plain_name = name.get_ref().replace(['.', '@'], "_");
+        Some(Spanned::new(name.span(), format!("files.{plain_name}")))
     }
 }
 

@@ -59,7 +59,10 @@ rule private_key {
         $with_content = /PRIVATE KEY( BLOCK)?-----[\r\n]+([A-Za-z-]+: [^\n]{1,100}\n){0,3}[\r\n]*[A-Za-z0-9+\/]{40}/
         $putty_with_content = /Private-Lines: [0-9]{1,3}\r?\n[A-Za-z0-9+\/]{40}/
     condition:
-        // A program that reads keys has their first lines in it, so there the key itself must follow.
-        $with_content or $putty_with_content or
-        (($armoured or $putty) and uint32(0) != 0x464C457F and uint16(0) != 0x5A4D)
+        // A program that reads keys has their first lines in it. So the key itself must follow in an ELF
+        // or Windows program, and in a tar or ar archive, whose members are also scanned one by one.
+        $with_content or $putty_with_content or (
+            ($armoured or $putty) and uint32(0) != 0x464C457F and uint16(0) != 0x5A4D and
+            uint32be(0) != 0x213C6172 and not (filesize > 512 and uint32be(257) == 0x75737461)
+        )
 }

@@ -37,7 +37,7 @@ class FileSite(ReaderSite):
         self.run("pack", *headers, "--key", "partner", *flags, *paths)
 
     def bring(self, feed, files, state="pending"):
-        self.pack(feed, sorted(self.write(files).iterdir()), "--out", "inbox")
+        self.pack(feed, [self.write(files)], "--out", "inbox")
         return self.receive({}, state)
 
     def turns_away(self, feed, files, cause):

@@ -31,7 +31,7 @@ def test_files_are_returned_corrected_and_released_with_the_votes_that_still_hol
     assert request["approvals"]["needed"] == 2
     assert "does not cover submitted files" in messages(request, "warning")
     (table,) = named(request)["table.csv"]["content"]["tables"]
-    assert [cell["text"] for row in table["rows"] for cell in row if cell["mark"]] == ["3"]
+    assert [cell["text"] for row in table["rows"] for cell in row if "mark" in cell] == ["3"]
     assert files.fetched(request, "reviewer1") == sent
 
     files.run("vote", "E-1", "chart.png", "--accept", "--key", "reviewer1")
@@ -41,6 +41,7 @@ def test_files_are_returned_corrected_and_released_with_the_votes_that_still_hol
     assert files.run("return", "E-1", "--reason", "One count is small", "--key", "reviewer1")["state"] == "returned"
     assert "Merge east into north" in json.dumps(files.run("show", "E-1", "--key", "analyst"))
 
+    assert files.attempt("submit", "--revises", "E-1", "--remove", "chart.png", "--key", "ana").returncode != 0
     request = files.submit({"table.csv": TABLE}, "--revises", "E-1")
     votes = {name: [vote["by"] for vote in file["votes"]] for name, file in named(request).items()}
     assert votes == {"chart.png": ["reviewer1"], "table.csv": [], "make.py": []}
@@ -51,7 +52,7 @@ def test_files_are_returned_corrected_and_released_with_the_votes_that_still_hol
     assert {sent["chart.png"], TABLE} <= set(left.values())
     assert not any(b"print(1)" in content or b"What table.csv shows" in content for content in left.values())
     subprocess.run(["sha256sum", "--check", "--quiet", "journal-000001.sha256"], cwd=outbox, check=True)
-    files.run("verify", outbox / "journal-000001.sha256", "--site-key", "keys/site.pub")
+    files.run("verify", outbox / "journal-000001.sha256", "--signer", "keys/site.pub")
     assert files.run("audit", "verify")["verified"]
 
 
@@ -97,7 +98,7 @@ def test_what_a_reviewer_cannot_see_is_refused_with_the_cause(files):
         "tail.png": (chart() + b"rows", "4 bytes after the image's end"),
         "tail.jpg": (photo() + b"rows", "4 bytes after the image's end"),
         "short.png": (chart()[:-30], "PNG"),
-        "marked.png": (chart(metadata={"Comment": "RESTRICTED"}), "RESTRICTED"),
+        "marked.png": (chart(metadata={"Comment": "RESTRICTED//PII"}), "RESTRICTED"),
         "exif.jpg": (photo(exif=exif), "Exif"),
         "hidden.xlsx": (workbook(hide_a_sheet), "hidden"),
         "vector.svg": (chart("svg"), "cannot be shown"),

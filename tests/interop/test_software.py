@@ -51,7 +51,7 @@ def test_an_image_has_its_digests_checked_and_its_layers_scanned(files, images):
     assert [file["type"] for file in request["file_set"]["files"]] == ["oci", "oci"]
 
     layer = max(layout, key=lambda name: len(layout[name]))
-    files.turns_away("images", {"app.tar": tarred(layout | {layer: layout[layer][:-1] + b"x"})}, "digest")
+    files.turns_away("images", {"app.tar": tarred(layout | {layer: layout[layer][:-1] + b"x"})}, "SHA-256")
     files.turns_away("images", {"app.tar": tarred({name: layout[name] for name in layout if name != layer})}, "lacks")
     request = files.turns_away("images", {"app.tar": tarred(tree(images / "bad"))}, "word")
     assert request["findings"][0]["file"].endswith("opt/notes.zip/note")
@@ -134,6 +134,6 @@ def test_two_versions_of_icelocks_own_bundle_pass_the_starter_rules(files, tmp_p
     licences = second["file_set"]["software"]["licences"]
     assert {"licence": "AGPL-3.0-only", "components": 1, "change": "added"} in licences
 
-    files.turns_away("icelock", {"icelock.tar": bundle[:100_000]}, "cut")
+    files.turns_away("icelock", {"icelock.tar": bundle[:100_000]}, "end a tar archive")
     key = {f"{top.name}/bin/helper": Path("/bin/true").read_bytes() + (tmp_path / "release").read_bytes()}
     files.turns_away("icelock", {"icelock.tar": tarred(members | key)}, "private_key")

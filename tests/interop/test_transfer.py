@@ -177,13 +177,13 @@ EXPORT = ["table", "export", "lake.rows", "--to", "far", "--purpose", "to follow
 
 def test_later_transfers_send_only_what_is_new(near, far):
     follower = Follower(near, far)
-    assert "have not changed since E-1" in near.site.run(*EXPORT, status=1)["error"]["message"]
+    assert "have not changed since E-1" in near.site.run(*EXPORT, status=1)
     changed = near.publish("upsert", [{"id": key, "part": "b", "worth": "third"} for key in (1, 20)])
     near.maintain()
     request = follower.carry(follower.release())
     assert (request["rows"], request["effect"]["added"], request["effect"]["removed"]) == (2, 2, 1)
-    preview = ["sql", "SELECT count(*) AS n FROM result.copy", "--delivery", request["id"], "--key", "reviewer1"]
-    assert far.site.run(*preview)["rows"] == [[9]]
+    preview = ["sql", "SELECT count(*) AS n FROM result.copy", "--request", request["id"], "--key", "reviewer1"]
+    assert far.site.run(*preview) == [{"n": 9}]
     far.approve(request)
     assert follower.is_level()
     for key, transfer in [(20, "I-2"), (8, "I-1")]:

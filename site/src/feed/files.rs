@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use icelock_base::{Result, text, word_enum};
 use icelock_trust::CosignKey;
-use toml::Spanned;
 
 use super::FeedTable;
 use crate::config_reader::Reader;
@@ -155,11 +154,9 @@ impl Reader<'_> {
         }))
     }
 
-    /// Returns the table that lists a feed's files, which is `files.FEED` unless it names another.
+    /// Returns the table that lists a feed's files.
     pub(super) fn listing_table(&self, name: &Text, feed: &file::Feed) -> Result<FeedTable> {
-        let plain_name = name.get_ref().replace(['.', '@'], "_");
-        let default = Spanned::new(name.span(), format!("files.{plain_name}"));
-        let written = feed.table.as_ref().unwrap_or(&default);
+        let written = &feed.only_table(name).unwrap_or_else(|| name.clone());
         Ok(FeedTable::appending(
             self.at(written, written.get_ref().parse())?,
         ))

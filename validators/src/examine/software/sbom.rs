@@ -31,7 +31,7 @@ pub fn read(content: &str) -> UnpackResult<Option<Vec<Component>>> {
                 .packages
                 .into_iter()
                 .flatten()
-                .map(SpdxPackage::into_component),
+                .filter_map(SpdxPackage::into_component),
         );
     } else if is_cyclonedx_xml(content) {
         let document: XmlDocument = quick_xml::de::from_str(content).map_err(damaged)?;
@@ -201,6 +201,7 @@ struct SpdxPackage {
     license_concluded: Option<String>,
     license_declared: Option<String>,
     external_refs: Option<Vec<SpdxReference>>,
+    primary_package_purpose: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -210,13 +211,17 @@ struct SpdxReference {
 }
 
 impl SpdxPackage {
-    fn into_component(self) -> Component {
+    fn into_component(self) -> Option<Component> {
+        // A scanner also lists the folder that it has scanned.
+        if self.primary_package_purpose.as_deref() == Some("FILE") && self.external_refs.is_none() {
+            return None;
+        }
         let mut locators = self
             .external_refs
             .into_iter()
             .flatten()
             .map(|reference| reference.reference_locator);
-        Component {
+        Some(Component {
             name: self.name,
             version: self.version_info.unwrap_or_default(),
             purl: locators.find(|locator| locator.starts_with("pkg:")),
@@ -224,7 +229,7 @@ impl SpdxPackage {
                 .license_concluded
                 .and_then(stated)
                 .or(self.license_declared.and_then(stated)),
-        }
+        })
     }
 }
 
@@ -247,6 +252,9 @@ fn read_tags(content: &str) -> Vec<Component> {
             ("PackageVersion", Some(package)) => package.version_info = Some(value),
             ("PackageLicenseConcluded", Some(package)) => package.license_concluded = Some(value),
             ("PackageLicenseDeclared", Some(package)) => package.license_declared = Some(value),
+            ("PrimaryPackagePurpose", Some(package)) => {
+                package.primary_package_purpose = Some(value)
+            }
             ("ExternalRef", Some(package)) => {
                 let reference_locator = value.rsplit(' ').next().unwrap_or_default().to_owned();
                 package
@@ -259,7 +267,7 @@ fn read_tags(content: &str) -> Vec<Component> {
     }
     packages
         .into_iter()
-        .map(SpdxPackage::into_component)
+        .filter_map(SpdxPackage::into_component)
         .collect()
 }
 
