@@ -67,7 +67,7 @@ pub fn archive(input: &[u8]) {
     }
 }
 
-fn workbook_with_sheet(sheet: &[u8]) -> Vec<u8> {
+pub fn workbook_with_sheet(sheet: &[u8]) -> Vec<u8> {
     let mut members = Vec::from(WORKBOOK.map(|(name, xml)| (name, xml.as_bytes())));
     members.push(("xl/worksheets/s.xml", sheet));
 

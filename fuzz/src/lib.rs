@@ -2,6 +2,7 @@
 //! must hold for any input. `cargo test` runs them on their seeds.
 #![allow(clippy::unwrap_used)]
 
+mod examined;
 mod files;
 
 use std::sync::LazyLock;
@@ -17,6 +18,7 @@ use icelock_trust::{
     bag,
 };
 
+pub use self::examined::{image, model, software, submission};
 pub use self::files::{archive, csv, json};
 
 static KEY: LazyLock<SecretKey> = LazyLock::new(|| SecretKey::generate().unwrap());
@@ -160,7 +162,7 @@ pub fn expression(input: &[u8]) {
 #[test]
 fn every_seed_passes_its_target() {
     type Target = fn(&[u8]);
-    let targets: [(&str, Target); 8] = [
+    let targets: [(&str, Target); 12] = [
         ("manifest", manifest),
         ("signature", signature),
         ("label", label),
@@ -168,7 +170,7 @@ fn every_seed_passes_its_target() {
         ("expression", expression),
         ("csv", csv),
         ("json", json),
-        ("archive", archive),
+        ("archive", archive), ("model", model), ("software", software), ("image", image), ("submission", submission),
     ];
     for (name, target) in targets {
         let mut seed_count = 0;

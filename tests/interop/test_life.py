@@ -1,7 +1,7 @@
 """A few short lives of a site. `python -m life` runs more, and longer ones."""
 
 import pytest
-from life import partner
+from life import files, partner
 from life.steps import live
 
 STEPS = 25
@@ -14,3 +14,7 @@ def test_the_site_matches_the_model_after_each_step(tmp_path, seed):
 
 def test_a_partners_tables_match_the_model_after_each_step(tmp_path):
     partner.live(tmp_path, 0, 2 * STEPS, print)
+
+
+def test_files_in_and_out_match_the_model_after_each_step(tmp_path):
+    files.live(tmp_path, 0, 2 * STEPS, print)

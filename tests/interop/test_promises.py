@@ -231,6 +231,30 @@ def test_a_site_with_a_report_messages_and_a_passkey_opens_whole(tmp_path):
     assert run("audit verify")["verified"]
 
 
+def test_a_site_with_files_and_a_follower_opens_whole(tmp_path):
+    run = unpacked(PROMISES / "file-site.tar.gz", tmp_path)
+    run("init")
+    for line, then in json.loads((tmp_path / "answers.json").read_text()).items():
+        assert is_within(then, run(line)), line
+    run("audit verify --checkpoint ../checkpoint.txt")
+    for signed in ["outbox/journal", "outbox/annex", "../evidence-I-3", "../evidence-E-3"]:
+        run(f"verify {signed} --signer keys/site.pub")
+    assert run("restore ../backup ../restored --key auditor")["audit"]["verified"]
+
+    run("approve I-4 --reason fine --key reviewer1")
+    run("fetch I-3 --out fetched --key analyst")
+    assert "1.2" in (tmp_path / "site/fetched/tool.spdx").read_text()
+    assert "1.3" in (tmp_path / "site/tools/latest/tool.spdx").read_text()
+    (tmp_path / "site/b.csv").write_text("ward,stays\nsouth,85\n")
+    revised = run("submit b.csv --revises E-4 --key analyst")
+    assert [len(file["votes"]) for file in revised["export"]["submission"]["files"]] == [1, 0]
+    assert revised["inspection"]["rules"] == 2
+    assert run("audit verify")["verified"]
+
+    assert run("approve I-2 --reason fine --key reviewer1", "annex")["state"] == "published"
+    assert run("trace care.stays --where id=2 --key auditor", "annex")["deliveries"][0]["id"] == "I-2"
+
+
 def test_what_a_release_read_by_guessing_is_read_again_under_todays_settings(tmp_path):
     run = unpacked(PROMISES / "guessed-site.tar.gz", tmp_path)
     contract = tmp_path / "site/contract.yaml"

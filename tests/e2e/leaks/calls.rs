@@ -157,6 +157,42 @@ pub fn forms() -> Vec<(&'static str, String)> {
     ]
 }
 
+/// Each name under which the site in `files` has a file, and the list of them.
+pub const DOWNLOADS: [&str; 4] = [
+    "/api/v1/requests/{id}/file?name=a.txt",
+    "/api/v1/requests/{id}/file?name=b.txt",
+    "/api/v1/requests/{id}/file?name=c.txt",
+    "/iceberg/v1/namespaces/files/tables/tools",
+];
+
+/// Returns what is posted to the site in `files`. None of it is complete enough to change anything.
+pub fn posts_on_files() -> Vec<(&'static str, String)> {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    vec![
+        ("/submissions", String::new()),
+        ("/api/v1/submissions", String::new()),
+        ("/requests/{id}/revision", String::new()),
+        ("/requests/{id}/votes", format!("file=a.txt&vote=accept&digest={digest}")),
+        ("/api/v1/requests/{id}/votes", json!({ "files": ["unknown"] }).to_string()),
+        ("/requests/{id}/return", "reason=".to_owned()),
+        ("/api/v1/requests/{id}/return", json!({ "reason": "" }).to_string()),
+    ]
+}
+
+/// The commands that are run on the site in `files`.
+pub const COMMANDS_ON_FILES: [&str; 10] = [
+    "fetch {id} --out out",
+    "show {id}",
+    "audit evidence {id} --out out",
+    "audit search --json",
+    "rescan",
+    "sql SELECT/**/*/**/FROM/**/files.tools",
+    "submit --revises E-1 --remove unknown",
+    "vote E-4 b.txt --accept",
+    "return E-1 --reason r",
+    "approve E-1 --reason r",
+];
+
 /// The routes that change what other viewers see, and that therefore come last.
 pub const LAST_POSTS: [&str; 3] = [
     "/requests/{id}/withdrawal",

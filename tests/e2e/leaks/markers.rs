@@ -15,6 +15,7 @@ const NO_ONE: &[&str] = &[];
 const AUDITORS: &[&str] = &["auditor"];
 const REVIEWERS_AND_AUDITORS: &[&str] = &["reviewer", "auditor"];
 const OPERATORS_REVIEWERS_AND_AUDITORS: &[&str] = &["operator", "reviewer", "auditor"];
+const FETCHERS: &[&str] = &["reviewer", "analyst", "auditor"];
 const ALL_BUT_OPERATORS: &[&str] = &["reviewer", "analyst", "auditor", "agent"];
 
 /// One of the people who make the calls. There is one for each role at each clearance.
@@ -215,8 +216,25 @@ pub const MARKERS: [Marker; 45] = [
     Marker::new("zq_call", RESTRICTED, AUDITORS, Kind::Name),
 ];
 
-/// The markers in published rows, each with the lowest clearance at which a reader gets it.
-const PUBLISHED: [(&str, usize); 7] = [
+/// The markers in files that come in and go out. `files` plants them.
+pub const FILE_MARKERS: [Marker; 12] = [
+    Marker::new("zq_fetched", CONFIDENTIAL, FETCHERS, Kind::Value),
+    Marker::new("zq_listed", CONFIDENTIAL, FETCHERS, Kind::Name),
+    Marker::new("zq_unpublished", RESTRICTED, NO_ONE, Kind::Value),
+    Marker::new("zq_component", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_submitted", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_described", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_supporting", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_beside_a_value", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_to_change", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_returned", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_marked", RESTRICTED, NO_ONE, Kind::Value),
+    Marker::new("zq_left", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Released),
+];
+
+/// The markers in published rows and files, each with the lowest clearance at which a reader gets it.
+const PUBLISHED: [(&str, usize); 9] = [
+("zq_fetched", CONFIDENTIAL), ("zq_listed", CONFIDENTIAL),
     ("zq_released", CONFIDENTIAL),
     ("zq_pending", CONFIDENTIAL),
     ("zq_withdrawn", CONFIDENTIAL),
@@ -248,7 +266,7 @@ impl Marker {
 
     /// Returns the markers that `text` contains.
     pub fn all_in(text: &str) -> impl Iterator<Item = &'static Self> {
-        MARKERS.iter().filter(|marker| text.contains(marker.word))
+        MARKERS.iter().chain(&FILE_MARKERS).filter(|marker| text.contains(marker.word))
     }
 
     pub fn is_visible_to(&self, viewer: Viewer) -> bool {

@@ -8,6 +8,7 @@
 //! route, a command or a tool, a test here fails until you list it in `calls`.
 
 mod calls;
+mod files;
 mod markers;
 mod scene;
 mod tour;
@@ -36,7 +37,8 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
     );
     assert_eq!(
         states,
-        BTreeSet::from_iter(every_state(&site).iter().map(String::as_str))
+        // Only files are returned, and those have a test of their own.
+BTreeSet::from_iter(every_state(&site).iter().map(String::as_str).filter(|state| *state != "returned"))
     );
 
     let mut tour = Tour::new(&site, &served);
@@ -121,7 +123,7 @@ fn without_the_masking_function_the_markers_come_out() {
 fn every_route_command_and_tool_is_called() {
     let posted = calls::posts()
         .into_iter()
-        .chain(calls::forms())
+        .chain(calls::forms()).chain(calls::posts_on_files())
         .map(|(path, _)| path)
         .chain(calls::LAST_POSTS)
         .chain(calls::TOOL_ROUTES);
@@ -139,7 +141,7 @@ fn every_route_command_and_tool_is_called() {
     let lines = [
         &calls::READING_COMMANDS[..],
         &calls::WRITING_COMMANDS,
-        &calls::AGENT_COMMANDS,
+        &calls::AGENT_COMMANDS, &calls::COMMANDS_ON_FILES,
     ]
     .concat();
     let is_called = |command: &str| {

@@ -54,6 +54,13 @@ impl<'a> Tour<'a> {
         }
     }
 
+    pub fn get(&mut self, viewer: Viewer, paths: &[&str]) {
+        let visitor = self.served.browser(&viewer.name());
+        for path in paths {
+            self.send(viewer, &visitor, "GET", path, "");
+        }
+    }
+
     /// Posts each body to its path, signed in as `viewer`.
     pub fn post<'p>(&mut self, viewer: Viewer, posts: impl IntoIterator<Item = (&'p str, String)>) {
         let visitor = self.served.browser(&viewer.name());

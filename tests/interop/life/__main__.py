@@ -10,7 +10,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import partner
+from . import files, partner
 from .steps import live
 
 LAST_LINES = 40
@@ -28,6 +28,8 @@ def run_seed(options, seed):
     try:
         if options.partner:
             partner.live(folder, seed, options.steps, lines.append)
+        elif options.files:
+            files.live(folder, seed, options.steps, lines.append)
         else:
             live(folder, seed, options.steps, lines.append, options.restore_every)
     except Exception:
@@ -49,6 +51,7 @@ def main():
     parser.add_argument("--folder", default="/dev/shm", help="where the sites are made")
     parser.add_argument("--restore-every", type=int, default=1, metavar="STEPS", help="for an unchanged backup")
     parser.add_argument("--partner", action="store_true", help="live with a partner's feed of related tables")
+    parser.add_argument("--files", action="store_true", help="live with files in and out, and a following site")
     options = parser.parse_args()
     failed = []
     with ProcessPoolExecutor(options.jobs) as pool:

@@ -33,7 +33,38 @@ class Delivery:
     accepted: list = field(default_factory=list)
 
 
-class Life:
+class Insisting:
+    """A life whose commands may be killed. It has `site`, `chance`, `log`, `weights` and `check`."""
+
+    def insist(self, *words):
+        """Runs a command that can simply be run again, after it may have been killed."""
+        if self.chance.random() < KILLS:
+            failpoint = f"kill {self.chance.randint(1, self.chance.choice([15, 40, 80]))}"
+            ran = self.site.attempt(*words, ICELOCK_FAILPOINT=failpoint)
+            self.log(f"  {words} [{failpoint}] -> {ran.returncode}")
+            if ran.returncode != -9:
+                assert ran.returncode in (0, 1), ran.stderr
+                return
+        ran = self.site.attempt(*words)
+        self.log(f"  {words} -> {ran.returncode}")
+        assert ran.returncode in (0, 1), ran.stderr
+
+    def decide(self, verdict, view):
+        for reviewer in ["reviewer1", "reviewer2"][: view["approvals"]["needed"] if verdict == "approve" else 1]:
+            self.insist(verdict, view["id"], "--key", reviewer, "--reason", "agreed", "--digest", view["digest"])
+        self.insist("ingest")
+        return self.site.run("show", view["id"])
+
+    def live(self, steps):
+        for number in range(1, steps + 1):
+            possible = self.weights()
+            (step,) = self.chance.choices(list(possible), list(possible.values()))
+            self.log(f"step {number}: {step.__name__}")
+            step()
+            self.check()
+
+
+class Life(Insisting):
     def __init__(self, folder, seed, log, gpg):
         self.folder, self.log, self.gpg = folder, log, gpg
         self.chance = random.Random(seed)
@@ -56,25 +87,6 @@ class Life:
         changes = {"table": "shop.customers", "mode": "upsert", "delete_when": "op = 'D'", "order_by": "lsn"}
         tables = {"customers": changes, "orders": "shop.orders"}
         site.configure(table=None, tables=tables, max_rejected_rows=10, unsigned_folder="legacy")
-
-    def insist(self, *words):
-        """Runs a command that can simply be run again, after it may have been killed."""
-        if self.chance.random() < KILLS:
-            failpoint = f"kill {self.chance.randint(1, self.chance.choice([15, 40, 80]))}"
-            ran = self.site.attempt(*words, ICELOCK_FAILPOINT=failpoint)
-            self.log(f"  {words} [{failpoint}] -> {ran.returncode}")
-            if ran.returncode != -9:
-                assert ran.returncode in (0, 1), ran.stderr
-                return
-        ran = self.site.attempt(*words)
-        self.log(f"  {words} -> {ran.returncode}")
-        assert ran.returncode in (0, 1), ran.stderr
-
-    def decide(self, verdict, view):
-        for reviewer in ["reviewer1", "reviewer2"][: view["approvals"]["needed"] if verdict == "approve" else 1]:
-            self.insist(verdict, view["id"], "--key", reviewer, "--reason", "agreed", "--digest", view["digest"])
-        self.insist("ingest")
-        return self.site.run("show", view["id"])
 
     def in_state(self, *states):
         return [id for id, state in self.states.items() if state in states]
@@ -262,9 +274,4 @@ def live(folder, seed, steps, log):
     with keyring() as gpg:
         life = Life(folder, seed, log, gpg)
         life.deliver()
-        for number in range(1, steps + 1):
-            possible = life.weights()
-            (step,) = life.chance.choices(list(possible), list(possible.values()))
-            log(f"step {number}: {step.__name__}")
-            step()
-            life.check()
+        life.live(steps)
