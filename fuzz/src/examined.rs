@@ -11,25 +11,55 @@ use crate::files::workbook_with_sheet;
 
 /// Reads safetensors, GGUF, ONNX and pickles.
 pub fn model(input: &[u8]) {
-    examine(input, &Brief { types: vec![FileType::Onnx], ..Brief::default() });
+    examine(
+        input,
+        &Brief {
+            types: vec![FileType::Onnx],
+            ..Brief::default()
+        },
+    );
 }
 
 /// Reads packages, bills of materials, OSV records with their versions, and scan rules.
 pub fn software(input: &[u8]) {
-    let component = |purl: &str| Component { name: "a".to_owned(), version: "1.2.3".to_owned(), purl: Some(purl.to_owned()), licence: None };
-    let purls = ["pkg:pypi/a@1.2.3", "pkg:cargo/a@1.2.3", "pkg:deb/debian/a@1:1.2.3-4", "pkg:rpm/redhat/a@1.2.3-4", "pkg:maven/a/a@1.2.3"];
-    examine(input, &Brief { types: vec![FileType::Osv, FileType::Yara], look_up: purls.map(component).into(), ..Brief::default() });
+    let component = |purl: &str| Component {
+        name: "a".to_owned(),
+        version: "1.2.3".to_owned(),
+        purl: Some(purl.to_owned()),
+        licence: None,
+    };
+    let purls = [
+        "pkg:pypi/a@1.2.3",
+        "pkg:cargo/a@1.2.3",
+        "pkg:deb/debian/a@1:1.2.3-4",
+        "pkg:rpm/redhat/a@1.2.3-4",
+        "pkg:maven/a/a@1.2.3",
+    ];
+    examine(
+        input,
+        &Brief {
+            types: vec![FileType::Osv, FileType::Yara],
+            look_up: purls.map(component).into(),
+            ..Brief::default()
+        },
+    );
 }
 
 /// Reads the input as an image's index, with what follows each form feed as a blob. A blob is named
 /// by its digest, which takes the place of `@1`, `@2` and so on in whatever comes before it.
 pub fn image(input: &[u8]) {
-    let mut parts = Vec::from_iter(String::from_utf8_lossy(input).split('\x0c').map(str::to_owned));
+    let mut parts = Vec::from_iter(
+        String::from_utf8_lossy(input)
+            .split('\x0c')
+            .map(str::to_owned),
+    );
     let mut archive = tar::Builder::new(Vec::new());
     let mut add = |name: &str, content: &str| {
         let mut header = tar::Header::new_ustar();
         header.set_size(content.len() as u64);
-        archive.append_data(&mut header, name, content.as_bytes()).unwrap();
+        archive
+            .append_data(&mut header, name, content.as_bytes())
+            .unwrap();
     };
     add("oci-layout", r#"{"imageLayoutVersion":"1.0.0"}"#);
     parts.truncate(9);
@@ -62,7 +92,13 @@ pub fn submission(input: &[u8]) {
         [b'<', b'w', ..] => workbook_with_sheet(input),
         _ => input.to_vec(),
     };
-    examine(&content, &Brief { outgoing: Some(file.path().to_owned()), ..Brief::default() });
+    examine(
+        &content,
+        &Brief {
+            outgoing: Some(file.path().to_owned()),
+            ..Brief::default()
+        },
+    );
 }
 
 fn with_png_checksums(input: &[u8]) -> Vec<u8> {
@@ -84,10 +120,22 @@ fn with_png_checksums(input: &[u8]) -> Vec<u8> {
 fn examine(content: &[u8], brief: &Brief) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(content).unwrap();
-    let labelling = Labelling { scheme: LabelScheme::preset(Preset::Us, &[]).unwrap(), label: "CUI".to_owned(), column: None };
+    let labelling = Labelling {
+        scheme: LabelScheme::preset(Preset::Us, &[]).unwrap(),
+        label: "CUI".to_owned(),
+        column: None,
+    };
     let (inspection, monitor) = (Inspection::default(), Monitor::default());
-    let inspector = Inspector { labelling: Some(&labelling), ..Inspector::plain(&inspection, file.path(), &monitor) };
-    let input = InputFile { name: "f".to_owned(), path: file.path().to_owned(), bytes: content.len() as u64, ..InputFile::default() };
+    let inspector = Inspector {
+        labelling: Some(&labelling),
+        ..Inspector::plain(&inspection, file.path(), &monitor)
+    };
+    let input = InputFile {
+        name: "f".to_owned(),
+        path: file.path().to_owned(),
+        bytes: content.len() as u64,
+        ..InputFile::default()
+    };
     let mut output = std::fs::File::create("/dev/null").unwrap();
     worker::examine_unconfined(&inspector, input, brief, &mut output).unwrap();
 }

@@ -170,7 +170,11 @@ fn every_seed_passes_its_target() {
         ("expression", expression),
         ("csv", csv),
         ("json", json),
-        ("archive", archive), ("model", model), ("software", software), ("image", image), ("submission", submission),
+        ("archive", archive),
+        ("model", model),
+        ("software", software),
+        ("image", image),
+        ("submission", submission),
     ];
     for (name, target) in targets {
         let mut seed_count = 0;

@@ -91,7 +91,20 @@ def test_a_reviewer_sees_what_a_delivery_of_files_changes(console):
     sbom = site.folder / "tool.spdx"
     for number, version in enumerate(["1.0", "2.0"], 1):
         sbom.write_text(f"SPDXVersion: SPDX-2.3\nPackageName: <i>zlib</i>\nPackageVersion: {version}\n")
-        site.run("pack", "--feed", "tools", "--sequence", number, "--label", label, "--key", "operator", "--out", "inbox", sbom)
+        site.run(
+            "pack",
+            "--feed",
+            "tools",
+            "--sequence",
+            number,
+            "--label",
+            label,
+            "--key",
+            "operator",
+            "--out",
+            "inbox",
+            sbom,
+        )
         (request,) = site.run("ingest")
         if number == 1:
             site.approve(request["id"])

@@ -43,7 +43,10 @@ const FORMAT_WITH_QUERIES: i64 = 4;
 
 /// The format version of evidence that has a ledger entry of version 5, such as a passkey's
 /// signature.
-pub(super) const FORMAT_WITH_PASSKEYS: i64 = 5;
+const FORMAT_WITH_PASSKEYS: i64 = 5;
+
+/// The format version of evidence that has a ledger entry of version 6, such as a vote on a file.
+pub(super) const FORMAT_WITH_FILES: i64 = 6;
 
 /// The content of the file [`INDEX`].
 #[derive(Serialize, Deserialize)]
@@ -126,13 +129,10 @@ pub fn evidence(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle
         Event::Decided(decision) => !decision.queries.is_empty(),
         _ => false,
     });
+    let has_entry_of = |format| history.iter().any(|recorded| recorded.format == format);
     let format = match (has_signing, lacks_terms) {
-        _ if history
-            .iter()
-            .any(|recorded| recorded.format == FORMAT_WITH_PASSKEYS) =>
-        {
-            FORMAT_WITH_PASSKEYS
-        }
+        _ if has_entry_of(FORMAT_WITH_FILES) => FORMAT_WITH_FILES,
+        _ if has_entry_of(FORMAT_WITH_PASSKEYS) => FORMAT_WITH_PASSKEYS,
         _ if has_queries => FORMAT_WITH_QUERIES,
         (true, _) => FORMAT_WITH_SIGNING,
         (false, true) => FORMAT_WITHOUT_TERMS,

@@ -11,9 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::evidence::{
-    CHECKPOINT, DECISIONS, DOSSIER, ENTRIES, FORMAT_WITH_PASSKEYS, FORMAT_WITHOUT_TERMS, INDEX,
-    Index, MANIFEST, SIGNATURE, SIGNER_KEY, TERMS, decision_entries, signing_of, vault_files,
-    waivers_of,
+    CHECKPOINT, DECISIONS, DOSSIER, ENTRIES, FORMAT_WITH_FILES, FORMAT_WITHOUT_TERMS, INDEX, Index,
+    MANIFEST, SIGNATURE, SIGNER_KEY, TERMS, decision_entries, signing_of, vault_files, waivers_of,
 };
 use super::{FORMAT, pretty_json};
 
@@ -93,7 +92,7 @@ fn read_index(folder: &Verification) -> Result<Index> {
     // The version is read first, because a later format may not have the fields that we expect.
     let untyped: serde_json::Value = read_json(folder, INDEX)?;
     let format = untyped["format"].as_i64().unwrap_or(FORMAT);
-    refuse_newer("the evidence", format, FORMAT_WITH_PASSKEYS)?;
+    refuse_newer("the evidence", format, FORMAT_WITH_FILES)?;
     read_json(folder, INDEX)
 }
 

@@ -123,6 +123,14 @@ impl<'a> Exporter<'a> {
         report.record_check(Check::Label, detail, []);
         let mut inspection =
             self.examine(&leaving, label, &destination.types, known.path(), rules)?;
+        for record in inspection
+            .report
+            .checks
+            .iter_mut()
+            .filter(|record| record.check != Check::Label)
+        {
+            record.detail += ", counting the purpose as one";
+        }
         report.extend(inspection.report);
         let of_purpose = inspection.facts.files.pop().unwrap_or_default();
         let mut facts = inspection.facts.files;

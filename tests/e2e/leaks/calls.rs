@@ -172,10 +172,19 @@ pub fn posts_on_files() -> Vec<(&'static str, String)> {
         ("/submissions", String::new()),
         ("/api/v1/submissions", String::new()),
         ("/requests/{id}/revision", String::new()),
-        ("/requests/{id}/votes", format!("file=a.txt&vote=accept&digest={digest}")),
-        ("/api/v1/requests/{id}/votes", json!({ "files": ["unknown"] }).to_string()),
+        (
+            "/requests/{id}/votes",
+            format!("file=a.txt&vote=accept&digest={digest}"),
+        ),
+        (
+            "/api/v1/requests/{id}/votes",
+            json!({ "files": ["unknown"] }).to_string(),
+        ),
         ("/requests/{id}/return", "reason=".to_owned()),
-        ("/api/v1/requests/{id}/return", json!({ "reason": "" }).to_string()),
+        (
+            "/api/v1/requests/{id}/return",
+            json!({ "reason": "" }).to_string(),
+        ),
     ]
 }
 

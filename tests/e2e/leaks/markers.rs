@@ -221,12 +221,42 @@ pub const FILE_MARKERS: [Marker; 12] = [
     Marker::new("zq_fetched", CONFIDENTIAL, FETCHERS, Kind::Value),
     Marker::new("zq_listed", CONFIDENTIAL, FETCHERS, Kind::Name),
     Marker::new("zq_unpublished", RESTRICTED, NO_ONE, Kind::Value),
-    Marker::new("zq_component", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_submitted", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_described", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_supporting", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_beside_a_value", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_to_change", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_component",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_submitted",
+        INTERNAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_described",
+        INTERNAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_supporting",
+        INTERNAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_beside_a_value",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_to_change",
+        INTERNAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_returned", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_marked", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_left", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Released),
@@ -234,7 +264,8 @@ pub const FILE_MARKERS: [Marker; 12] = [
 
 /// The markers in published rows and files, each with the lowest clearance at which a reader gets it.
 const PUBLISHED: [(&str, usize); 9] = [
-("zq_fetched", CONFIDENTIAL), ("zq_listed", CONFIDENTIAL),
+    ("zq_fetched", CONFIDENTIAL),
+    ("zq_listed", CONFIDENTIAL),
     ("zq_released", CONFIDENTIAL),
     ("zq_pending", CONFIDENTIAL),
     ("zq_withdrawn", CONFIDENTIAL),
@@ -266,7 +297,10 @@ impl Marker {
 
     /// Returns the markers that `text` contains.
     pub fn all_in(text: &str) -> impl Iterator<Item = &'static Self> {
-        MARKERS.iter().chain(&FILE_MARKERS).filter(|marker| text.contains(marker.word))
+        MARKERS
+            .iter()
+            .chain(&FILE_MARKERS)
+            .filter(|marker| text.contains(marker.word))
     }
 
     pub fn is_visible_to(&self, viewer: Viewer) -> bool {

@@ -38,7 +38,12 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
     assert_eq!(
         states,
         // Only files are returned, and those have a test of their own.
-BTreeSet::from_iter(every_state(&site).iter().map(String::as_str).filter(|state| *state != "returned"))
+        BTreeSet::from_iter(
+            every_state(&site)
+                .iter()
+                .map(String::as_str)
+                .filter(|state| *state != "returned")
+        )
     );
 
     let mut tour = Tour::new(&site, &served);
@@ -123,7 +128,8 @@ fn without_the_masking_function_the_markers_come_out() {
 fn every_route_command_and_tool_is_called() {
     let posted = calls::posts()
         .into_iter()
-        .chain(calls::forms()).chain(calls::posts_on_files())
+        .chain(calls::forms())
+        .chain(calls::posts_on_files())
         .map(|(path, _)| path)
         .chain(calls::LAST_POSTS)
         .chain(calls::TOOL_ROUTES);
@@ -141,7 +147,8 @@ fn every_route_command_and_tool_is_called() {
     let lines = [
         &calls::READING_COMMANDS[..],
         &calls::WRITING_COMMANDS,
-        &calls::AGENT_COMMANDS, &calls::COMMANDS_ON_FILES,
+        &calls::AGENT_COMMANDS,
+        &calls::COMMANDS_ON_FILES,
     ]
     .concat();
     let is_called = |command: &str| {

@@ -52,7 +52,10 @@ class Life(Insisting):
         self.files[id], self.states[id] = files, "pending" if is_sound else "quarantined"
 
     def decide_delivery(self):
-        id, verdict = self.chance.choice(self.in_state("I", "pending")), self.chance.choice(["approve"] * 3 + ["reject"])
+        id, verdict = (
+            self.chance.choice(self.in_state("I", "pending")),
+            self.chance.choice(["approve"] * 3 + ["reject"]),
+        )
         self.decide(verdict, self.site.run("show", id))
         self.states[id] = "published" if verdict == "approve" else "rejected"
 
@@ -80,7 +83,8 @@ class Life(Insisting):
 
     def send_back(self):
         id, name = self.chance.choice(self.in_state("E", "pending")), self.chance.choice(["a.csv", "b.csv"])
-        self.insist("vote", id, name, "--change", "again", "--key", "reviewer1")
+        digest = self.site.run("show", id)["digest"]
+        self.insist("vote", id, name, "--change", "again", "--digest", digest, "--key", "reviewer1")
         self.insist("return", id, "--reason", "see the vote", "--key", "reviewer1")
         self.disputed[id].add(name)
         self.states[id] = "returned"
@@ -114,7 +118,9 @@ class Life(Insisting):
         if "have not changed" in self.site.attempt(*words).stderr:
             return
         release = self.decide("approve", self.newest("export"))
-        self.far.put({path.name: path.read_bytes() for path in self.site.root.glob(f"outbox/far/*-{release['sequence']:06}.*")})
+        self.far.put(
+            {path.name: path.read_bytes() for path in self.site.root.glob(f"outbox/far/*-{release['sequence']:06}.*")}
+        )
         near, self.site = self.site, self.far
         self.insist("ingest")
         assert self.decide("approve", self.newest("import"))["state"] == "published"
