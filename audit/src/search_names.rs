@@ -12,18 +12,17 @@ pub struct SearchNames {
     pub feeds: Vec<String>,
     pub tables: Vec<String>,
     pub metrics: Vec<String>,
+    /// The metrics' labels, since a metric's very name can be classified.
+    pub labels: Vec<String>,
 }
 
 impl SearchNames {
     pub fn of(gate: &Gate, viewer: Viewer<'_>) -> Self {
         let site = gate.site();
         // A metric file that cannot be used must not stop a search.
-        let mut metrics = Vec::from_iter(
-            list_metrics(gate, viewer)
-                .unwrap_or_default()
-                .into_iter()
-                .map(|metric| metric.name),
-        );
+        let visible = list_metrics(gate, viewer).unwrap_or_default().into_iter();
+        let (mut metrics, labels): (Vec<_>, _) =
+            visible.map(|metric| (metric.name, metric.label)).unzip();
         metrics.sort();
         metrics.dedup();
         Self {
@@ -41,6 +40,7 @@ impl SearchNames {
                 .map(ToString::to_string)
                 .collect(),
             metrics,
+            labels,
         }
     }
 

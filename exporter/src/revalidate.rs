@@ -21,10 +21,14 @@ impl<'a> Exporter<'a> {
         export: &ExportDossier,
     ) -> Result<&'a Destination> {
         let refuse = |objection: String| {
-            Error::refused(objection).hint(format!(
-                "reject {}, and have it asked for again",
-                request.id
-            ))
+            let id = request.id;
+            let hint = match export.submission {
+                Some(_) => format!(
+                    "have it given a new version with `icelock submit --revises {id}`, or reject it"
+                ),
+                None => format!("reject {id}, and have it asked for again"),
+            };
+            Error::refused(objection).hint(hint)
         };
 
         let Some(destination) = self.site.destinations.get(&export.destination) else {

@@ -171,8 +171,8 @@ fn check_files(
         return Ok(Outcome::default());
     }
     if let [only] = &checker.tables[..] {
-        let check_succession = |update: &Update, delivered: &Written| {
-            landing.check_succession(request, only.table, update, delivered)
+        let check_succession = |update: &Update, delivered: &Written, blocked_rows| {
+            landing.check_succession(request, only.table, update, delivered, blocked_rows)
         };
         return only.check_transfer(
             files,

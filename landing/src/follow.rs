@@ -23,6 +23,7 @@ impl Landing<'_> {
         table: &Table,
         update: &Update,
         delivered: &Written,
+        blocked_rows: u64,
     ) -> Result<Succession> {
         let fail = |problem: String, hint: &str| {
             Ok(Succession::Checked(Some(
@@ -30,7 +31,12 @@ impl Landing<'_> {
             )))
         };
         let mut unpublished = None;
+        let mut erased_rows = blocked_rows;
         for (other, import) in self.other_transfers(request, table)? {
+            erased_rows += import
+                .transfer
+                .as_ref()
+                .map_or(0, |transfer| transfer.blocked_rows);
             let site = import.transferred_from.unwrap_or_default();
             let is_same_table = import
                 .transfer
@@ -78,15 +84,21 @@ impl Landing<'_> {
             update.table,
             update.site
         );
-        let erasures = self
-            .ledger
-            .read()?
-            .changes(Action::Erase, Some(&table.name))?;
-        if erasures
-            .iter()
-            .any(|erasure| erasure.state == State::Published)
-        {
-            let hint = "rows were erased at this site: make sure that they account for the number";
+        let mut session = self.ledger.read()?;
+        for erasure in session.changes(Action::Erase, Some(&table.name))? {
+            if erasure.state == State::Published {
+                erased_rows += session
+                    .dossier(&erasure)?
+                    .change()
+                    .and_then(|change| change.rows)
+                    .unwrap_or(0);
+            }
+        }
+        if missing <= erased_rows {
+            let hint = format!(
+                "{} were erased or blocked at this site",
+                text::thousands(erased_rows)
+            );
             return Ok(Succession::Checked(Some(
                 Finding::warning(Check::Sequence, problem).hint(hint),
             )));
@@ -108,7 +120,11 @@ impl Landing<'_> {
         let Some(update) = self.update_of(import)? else {
             return Ok(None);
         };
-        match self.check_succession(request, table, &update, delivered)? {
+        let blocked_rows = import
+            .transfer
+            .as_ref()
+            .map_or(0, |transfer| transfer.blocked_rows);
+        match self.check_succession(request, table, &update, delivered, blocked_rows)? {
             Succession::Checked(finding) => Ok(finding),
             Succession::Follows(earlier) => Err(Error::refused(format!(
                 "{} needs the rows of {earlier}, which is not published yet",

@@ -145,6 +145,8 @@ pub struct Transferred {
     pub is_update: bool,
     /// The values of `_delivery` in the rows that it brought.
     pub origins: BTreeSet<String>,
+    /// The number of its rows that were left out, because their keys are blocked.
+    pub blocked_rows: u64,
 }
 
 /// What a delivery brings to one of its tables, after the first.

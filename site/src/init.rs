@@ -1,5 +1,6 @@
 //! Creates a new site, or whatever an existing one lacks.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use icelock_base::{Error, Result};
@@ -40,6 +41,10 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
     created.ensure_folder(site.inbox.path.clone())?;
     for destination in site.destinations.values() {
         created.ensure_folder(destination.path.clone())?;
+    }
+    for folder in site.published_folders().filter(|folder| !folder.exists()) {
+        create_feed_folder(folder)?;
+        created.paths.push(folder.clone());
     }
 
     let relative = |path: &PathBuf| path.strip_prefix(layout.root()).unwrap_or(path).to_owned();
@@ -147,4 +152,13 @@ impl Created {
         }
         Ok(())
     }
+}
+
+/// Creates a feed's folder, closed to all but its owner and its group, unless it exists.
+pub fn create_feed_folder(folder: &Path) -> Result<()> {
+    if !folder.exists() {
+        durable::create_folder(folder)?;
+        fs_err::set_permissions(folder, PermissionsExt::from_mode(0o750))?;
+    }
+    Ok(())
 }

@@ -51,6 +51,7 @@ pub use feed::{
 };
 pub use file_type::FileType;
 pub use icelock_store::{Lock, LockName, durable, failpoint};
+pub use init::create_feed_folder;
 pub use init::init;
 pub use layout::{Layout, SETTINGS, SITE_PUBLIC_KEY};
 pub use limits::{Exports, FileFormat, Limits};

@@ -49,6 +49,12 @@ pub fn quarantine_cause(view: &RequestView) -> String {
             "it is not what its checksum file states".to_owned()
         }
         Some(Check::Checksum) if view.feed.is_none() => "its feed is not known".to_owned(),
+        Some(Check::Format) if view.file_count.is_some() => {
+            "a file is not acceptable as it is".to_owned()
+        }
+        Some(Check::Contract) if view.file_count.is_some() => {
+            "its feed does not allow these files".to_owned()
+        }
         _ => failure_cause(&view.findings),
     }
 }

@@ -74,7 +74,16 @@ pub fn batch(batch: &Batch) -> String {
     }
     let summary = facts([
         ("Label", Some(batch.banner.clone())),
-        ("Rows", Some(volume)),
+        // The rows of a delivery of files only list them, and have no profile.
+        (
+            "Rows",
+            Some(volume).filter(|_| {
+                batch
+                    .requests
+                    .iter()
+                    .all(|request| request.file_count.is_none())
+            }),
+        ),
         ("Effect", batch.effect.as_ref().map(ToString::to_string)),
         ("Digest", Some(batch.digest.to_string())),
     ]);

@@ -448,7 +448,13 @@ fn query_facts(export: &ExportView) -> Vec<Fact> {
             "Data",
             Some(text::list(export.sources.iter().map(freshness))),
         ),
-        ("Format", Some(export.format.to_string())),
+        (
+            "Format",
+            export
+                .submission
+                .is_none()
+                .then(|| export.format.to_string()),
+        ),
         ("Metrics", Some(text::list(&export.metrics))),
         ("By", Some(text::list(&export.dimensions))),
         ("Where", Some(text::list(&export.filters))),

@@ -26,7 +26,7 @@ def test_a_model_is_published_listed_fetched_and_purged(files):
     first = {"model.safetensors": model(), "docs/README.md": b"A zq_small model.\n"}
     request = files.bring("models", first)
     assert files.attempt("fetch", "I-1", "--out", "early", "--key", "reviewer1").returncode == 1
-    assert not (files.root / "models").exists()
+    assert tree(files.root / "models") == {} and (files.root / "models").stat().st_mode & 0o777 == 0o750
     files.approve(request)
 
     listed = files.table("files.models").scan().to_arrow().to_pylist()
@@ -94,6 +94,23 @@ def test_a_model_is_summarised_and_its_damaged_twins_are_refused(files, tmp_path
     assert details(files.bring("models", {"m": sound}))["parameters"]["value"] == parameters
     for twin in [sound[:-40], sound + b"\xff" * 100]:
         assert f"{kind} " in messages(files.bring("models", {"m": twin}, "quarantined")).lower()
+
+
+def test_a_models_external_weights_must_come_with_it(files, tmp_path):
+    files.add_feed("models", ["onnx"])
+    (tmp_path / "saved").mkdir()
+    options = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
+    onnx.save_model(onnx.load_from_string(onnx_model(tmp_path)), tmp_path / "saved/m.onnx", **options)
+    saved = {f"net/{name}": content for name, content in tree(tmp_path / "saved").items()}
+    files.turns_away("models", {"net/m.onnx": saved["net/m.onnx"]}, '"m.data", which did not come')
+    files.turns_away("models", saved | {"m.data": b"\0other"}, "has the type binary")
+    files.bring("models", saved)
+
+
+def test_pack_never_puts_its_manifest_in_the_place_of_a_file(files):
+    words = ["pack", "--feed", "f", "--sequence", "1", "--label", "PUBLIC", "--key", "partner", "--out", "out"]
+    assert "and the manifest would both" in files.attempt(*words, files.write({"sha256": b"text"})).stderr
+    assert "Thumbs.db is left out" in files.attempt(*words, files.write({"a": b"text", "Thumbs.db": b"x"})).stderr
 
 
 def numpy_objects():

@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 from file_site import chart, model, tree
 from partner_site import FORBIDDEN, csv, messages
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 from PIL import Image
 
 TABLE = csv("region,patients", "north,120", "south,85")
@@ -135,3 +137,46 @@ def test_a_classified_value_is_found_and_only_cleared_reviewers_are_told(files):
     files.change("purge", "I-1")
     assert not any(content in sent.values() for content in tree(files.root / "state").values())
     assert files.run("audit", "verify")["verified"]
+
+
+def test_a_classified_value_is_found_in_a_pdf_in_decomposed_letters_and_in_the_purpose(files):
+    files.settings["destinations"]["journal"]["types"] = ["pdf"]
+    files.configure()
+    files.publish("4,north,Zo\u00eb M\u00fcller,plain")
+    sent = {"name.txt": "Zoe\u0308 Mu\u0308ller".encode()}
+    for font in [3, 42]:
+        figure, saved = Figure(), io.BytesIO()
+        figure.suptitle("zq_card1")
+        with rc_context({"pdf.fonttype": font}):
+            figure.savefig(saved, format="pdf")
+        sent[f"{font}.pdf"] = saved.getvalue()
+    assert {name for name, file in named(files.submit(sent)).items() if file["content"]["classified_values"]} == set(sent)
+
+    files.submit({"a.csv": TABLE})
+    request = files.submit({}, "--revises", "E-2", "--purpose", "about zq_card2")
+    assert named(request)["a.csv"]["content"]["classified_values"][0]["values"] == ["zq_card2"]
+
+
+def test_small_counts_are_marked_in_tables_as_people_write_them(files):
+    tables = {
+        "note.csv": csv("ward,n", "a,3", "b,40", "Source: the site"),
+        "title.csv": csv("Stays by ward", "", "ward;n", "a;3", "b;40"),
+        "column.csv": csv("n", "3", "40"),
+        "headless.csv": csv("a,3", "b,40"),
+        "percent.csv": csv("day,n", "1/2/2025,3 (2%)", "2/2/2025,40 (30%)"),
+    }
+    for name, file in named(files.submit(tables)).items():
+        (table,) = file["content"]["tables"]
+        assert [cell["text"][0] for row in table["rows"] for cell in row if "mark" in cell] == ["3"], name
+
+
+def test_a_purge_names_and_erases_the_submissions_of_those_who_have_read_its_rows(files):
+    files.sql("SELECT id FROM sales.orders", person="ben")
+    spill = files.publish("4,north,zq_card4,plain")
+    files.sql("SELECT id FROM sales.orders", person="ana")
+    for person in ["ana", "ben"]:
+        files.submit({"a.csv": TABLE + person.encode() + b",50\n"}, person=person)
+    purge = files.ask("purge", spill["id"])
+    assert "1 request whose requesters have read it: E-1" in messages(purge, "warning")
+    files.approve(purge)
+    assert [files.run("show", id)["state"] for id in ["E-1", "E-2"]] == ["withdrawn", "pending"]

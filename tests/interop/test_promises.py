@@ -246,7 +246,8 @@ def test_a_site_with_files_and_a_follower_opens_whole(tmp_path):
     assert "1.2" in (tmp_path / "site/fetched/tool.spdx").read_text()
     assert "1.3" in (tmp_path / "site/tools/latest/tool.spdx").read_text()
     (tmp_path / "site/b.csv").write_text("ward,stays\nsouth,85\n")
-    revised = run("submit b.csv --revises E-4 --key analyst")
+    run("submit b.csv --revises E-4 --key analyst")
+    revised = run("show E-4")
     assert [len(file["votes"]) for file in revised["export"]["submission"]["files"]] == [1, 0]
     assert revised["inspection"]["rules"] == 2
     assert run("audit verify")["verified"]

@@ -222,6 +222,7 @@ def test_updates_are_published_in_their_order_and_a_missed_one_is_noticed(near, 
     assert (catching_up["effect"]["added"], catching_up["effect"]["unchanged"]) == (2, 10)
     far.approve(catching_up)
     assert follower.is_level()
+    assert [feed["problems"] for feed in far.site.run("status") if feed["feed"] == "far"] == [[]]
     assert "later state of the table" in json.dumps(follower.carry(releases[2], status=1)["findings"])
     far.approve(far.ask("retract", catching_up["id"]))
     assert len(follower.rows()) == 10
@@ -235,3 +236,9 @@ def test_an_update_does_not_bring_back_a_key_that_the_far_side_has_blocked(near,
     assert "1 row left out" in json.dumps(request["findings"])
     far.approve(request)
     assert {row["id"] for row in follower.rows()} == {row["id"] for row in near.rows()} - {8}
+
+    # One erased row does not excuse a missed transfer.
+    near.publish("append", [{"id": key, "part": "c"} for key in range(60, 65)])
+    follower.release()
+    near.publish("append", [{"id": 70, "part": "c"}])
+    assert "6 rows of lake.rows" in json.dumps(follower.carry(follower.release(), status=1)["findings"])

@@ -12,6 +12,7 @@ pub(crate) mod copies;
 pub(crate) mod erase;
 pub(crate) mod plan;
 mod related;
+mod submissions;
 
 use icelock_base::Result;
 use icelock_lakehouse::reading::without_values;

@@ -12,6 +12,7 @@ use icelock_site::{Mode, TableName};
 
 use super::copies::{backups_with, foreign_copies, left_by_the_move};
 use super::related::TableDeliveries;
+use super::submissions::warning_on_submissions;
 use crate::Changer;
 use crate::origin::{Overlap, find_elsewhere, merge_elsewhere, origin_matcher};
 use crate::request::{Plan, plan_for_deliveries, warning};
@@ -505,6 +506,11 @@ pub(crate) fn describe_other_copies(
     deliveries: &[Request],
     statement: &mut Statement,
 ) -> Result<()> {
+    for table in tables {
+        statement
+            .warnings
+            .extend(warning_on_submissions(changer, table, deliveries)?);
+    }
     let layout = &changer.site.layout;
     let relative = |path: &Path| {
         path.strip_prefix(layout.root())

@@ -1,9 +1,9 @@
 //! Erasing submitted files that may hold the values of purged rows.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::Result;
-use icelock_ledger::{Dossier, Erasure, Event, EventKind, RequestId, State, Submission};
+use icelock_ledger::{Dossier, Erasure, Event, EventKind, RequestId, Search, State, Submission};
 use icelock_site::TableName;
 
 use super::Screened;
@@ -11,7 +11,8 @@ use crate::Exporter;
 use crate::erase::released_content_files;
 
 impl Exporter<'_> {
-    /// Erases the submissions since the ledger position `since` whose requester had read `table`,
+    /// Erases the submissions since the ledger position `since` whose requester had read `table`
+    /// since then,
     /// or that have its classified values. Nothing can show that those are free of the purged rows.
     /// Files that have left are kept as evidence, unless they have such values.
     pub(crate) fn erase_from_submissions(
@@ -20,32 +21,63 @@ impl Exporter<'_> {
         since: u64,
         purge: RequestId,
     ) -> Result<()> {
-        let versions = self.ledger.read()?.all(EventKind::Submitted, None)?;
-        let later = versions.iter().filter(|recorded| recorded.position > since);
-        for id in BTreeSet::from_iter(later.filter_map(|recorded| recorded.entry.request)) {
+        for (id, was_read) in self.submissions_since(table, since)? {
             let _request_lock = self.site.layout.lock(id.lock_name())?;
             // A release that has its number cannot be stopped, so it is finished first.
             let request = self.ledger.read()?.request(id)?;
             if request.state == State::Approved && request.has_begun_to_leave() {
                 crate::pipeline::release(self, &request)?;
             }
-            if let Some(erasure) = self.plan_erasure(id, table, purge)? {
+            if let Some(erasure) = self.plan_erasure(id, table, was_read, purge)? {
                 self.record_export_erasure(id, purge, erasure, Vec::new())?;
             }
         }
         Ok(())
     }
 
+    /// Returns the requests that were given a version after the ledger position `since`, each with
+    /// whether its requester had read `table` in between.
+    pub fn submissions_since(
+        &self,
+        table: &TableName,
+        since: u64,
+    ) -> Result<BTreeMap<RequestId, bool>> {
+        let mut session = self.ledger.read()?;
+        let mut submissions = BTreeMap::new();
+        for version in session.all(EventKind::Submitted, None)? {
+            let Some(id) = version.entry.request.filter(|_| version.position > since) else {
+                continue;
+            };
+            let last_read = Search {
+                event: Some(EventKind::Read),
+                actor: version.entry.actor,
+                table: Some(table.to_string()),
+                before: Some(version.position),
+                limit: Some(1),
+                ..Search::default()
+            };
+            submissions.insert(
+                id,
+                session
+                    .search(&last_read)?
+                    .iter()
+                    .any(|read| read.position > since),
+            );
+        }
+        Ok(submissions)
+    }
+
     fn plan_erasure(
         &self,
         id: RequestId,
         table: &TableName,
+        was_read: bool,
         purge: RequestId,
     ) -> Result<Option<Erasure>> {
         let mut session = self.ledger.read()?;
         let history = session.history(id)?;
         let mut annexes = session.annexes_of(id)?;
-        let (mut was_read, mut has_left_with_values) = (false, false);
+        let (mut is_affected, mut has_left_with_values) = (was_read, false);
         let mut files = BTreeSet::new();
         for digest in history
             .iter()
@@ -64,7 +96,7 @@ impl Exporter<'_> {
                 .unwrap_or_default();
             let has_values =
                 |screened: &Screened| screened.hits.iter().any(|hits| hits.table == *table);
-            was_read |= submission.tables_read.contains(table) || screened.iter().any(has_values);
+            is_affected |= screened.iter().any(has_values);
             has_left_with_values = submission
                 .files
                 .iter()
@@ -72,7 +104,7 @@ impl Exporter<'_> {
                 .any(|(file, screened)| !file.is_supporting && has_values(screened));
             files.extend(submission.files.iter().map(|file| file.typed.file.digest));
         }
-        if !was_read {
+        if !is_affected {
             return Ok(None);
         }
 

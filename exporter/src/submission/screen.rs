@@ -38,9 +38,15 @@ pub(crate) struct ScreenedFiles<'a> {
     report: Report,
 }
 
-/// Returns whether a cell has a whole number above 0 and below the site's `floor`.
+/// Returns whether a cell is a whole number above 0 and below the site's `floor`, or begins with one
+/// as `3 (2%)` and `3/40` do.
 pub fn is_small_count(cell: &str, floor: u64) -> bool {
-    let cell = cell.trim();
+    let cell = cell.trim().trim_matches('"');
+    let cell = match cell.split_once(['(', '/']) {
+        // A date has a second slash.
+        Some((first, rest)) if !rest.contains('/') => first.trim_end(),
+        _ => cell,
+    };
     let (whole, decimals) = cell.split_once('.').unwrap_or((cell, ""));
     decimals.bytes().all(|digit| digit == b'0')
         && whole
@@ -134,6 +140,14 @@ impl<'a> Exporter<'a> {
         report.extend(inspection.report);
         let of_purpose = inspection.facts.files.pop().unwrap_or_default();
         let mut facts = inspection.facts.files;
+        // The purpose leaves with each file. Its values count as theirs, so that a cleared reviewer
+        // must accept them, and no other can tell that they are in the purpose.
+        for file in &mut facts {
+            for (column, values) in &of_purpose.hits {
+                let hits = file.hits.entry(*column).or_default();
+                hits.0.extend(values.0.iter().cloned());
+            }
+        }
         if !supporting.is_empty() {
             // These stay inside, and are often the code that made the others.
             let mut inside = self.examine(
@@ -166,10 +180,10 @@ impl<'a> Exporter<'a> {
         let named = leaving_facts
             .iter()
             .map(|(frozen, facts)| (frozen.file.name.as_str(), *facts));
-        let warnings = self.disclosure_warnings(named.chain([("the purpose", &of_purpose)]));
+        let warnings = self.disclosure_warnings(named);
         report.record_check(
             Check::Disclosure,
-            "small counts, and the values of classified columns",
+            "small counts in tables, but not in text or images, and the values of classified columns",
             warnings,
         );
         report.close(&[Check::Scan]);
@@ -300,16 +314,14 @@ impl<'a> Exporter<'a> {
             if !facts.hits.is_empty() {
                 let hint = "ask for a change, unless they are there by chance";
                 on_values.push(
-                    warning("it has values of a classified column".to_owned())
-                        .in_file(name)
-                        .hint(hint),
+                    warning(
+                        "it, its name or the purpose has values of a classified column".to_owned(),
+                    )
+                    .in_file(name)
+                    .hint(hint),
                 );
             }
-            let rows = facts
-                .preview
-                .tables
-                .iter()
-                .flat_map(|table| table.rows.iter().skip(1));
+            let rows = facts.preview.tables.iter().flat_map(|table| &table.rows);
             let small = rows
                 .flatten()
                 .filter(|cell| is_small_count(cell, floor))
@@ -441,10 +453,10 @@ fn unseen_finding(name: &str, facts: &FileFacts, allowed: &[FileType]) -> Option
     let problem = format!("its reviewers cannot be shown all of this {kind} file: {reason}");
     let finding = if kind.is_among(allowed) {
         Finding::warning(Check::Format, problem)
-            .hint("fetch it, and look at it with a tool of your own")
+            .hint("fetch it, and look at it with a tool of your own: the search for classified values cannot read all that is in it")
     } else {
         Finding::error(Check::Format, problem).hint(format!(
-            "submit a small table as CSV, an image as PNG or plain text, or have {kind} added to the destination's `types`"
+            "submit a small table as CSV in UTF-8, an image as PNG, or plain text, or have {kind} added to the destination's `types`"
         ))
     };
     Some(finding.in_file(name))

@@ -13,8 +13,9 @@ use super::{ContentChecker, Delivered, Linked, LinkedTables, Passed, TableOutcom
 use crate::follow::Succession;
 use crate::profile::Profiler;
 
-/// A function that tells how an update with these rows fits onto main.
-pub type CheckSuccession<'a> = &'a dyn Fn(&Update, &Written) -> Result<Succession>;
+/// A function that tells how an update with these rows fits onto main. It is also given the
+/// number of rows that were left out.
+pub type CheckSuccession<'a> = &'a dyn Fn(&Update, &Written, u64) -> Result<Succession>;
 
 impl ContentChecker<'_> {
     pub(super) fn check_update(
@@ -27,7 +28,9 @@ impl ContentChecker<'_> {
     ) -> Result<TableOutcome> {
         let mut profiler = Profiler::new(self.contract);
         let mut origins = Origins::of(&update.site);
-        let Some(written) = self.write_new_rows(data, &mut profiler, &mut origins, report)? else {
+        let Some((written, blocked_rows)) =
+            self.write_new_rows(data, &mut profiler, &mut origins, report)?
+        else {
             return Ok(TableOutcome::default());
         };
         let mut outcome = TableOutcome {
@@ -37,7 +40,7 @@ impl ContentChecker<'_> {
         };
 
         let of_table = format!("an update of {} from {}", update.table, update.site);
-        let has_passed = match check_succession(update, &written)? {
+        let has_passed = match check_succession(update, &written, blocked_rows)? {
             Succession::Checked(finding) => report.record_check(Check::Sequence, of_table, finding),
             Succession::Follows(earlier) => report.record_check(
                 Check::Sequence,
@@ -79,6 +82,7 @@ impl ContentChecker<'_> {
         let transfer = Transferred {
             table: update.table.clone(),
             is_update: true,
+            blocked_rows,
             origins,
         };
         if !report.has_errors() {
@@ -89,20 +93,20 @@ impl ContentChecker<'_> {
     }
 
     /// Checks the delivered files, and writes their rows anew, apart from those with a blocked key.
-    /// Returns `None` if a check fails.
+    /// Returns them with the number of those, or `None` if a check fails.
     fn write_new_rows(
         &self,
         data: &[InputFile],
         profiler: &mut Profiler<'_>,
         origins: &mut Origins<'_>,
         report: &mut Report,
-    ) -> Result<Option<Written>> {
+    ) -> Result<Option<(Written, u64)>> {
         let mut writer = DataWriter::rewriting(self.table, self.folder, self.inspector.scratch)?;
         if data.is_empty() {
             for check in [Check::Format, Check::Contract] {
                 report.record_check(check, "no new rows", []);
             }
-            return writer.finish_rewrite().map(Some);
+            return Ok(Some((writer.finish_rewrite()?, 0)));
         }
 
         let mut blocked = 0;
@@ -128,7 +132,7 @@ impl ContentChecker<'_> {
         if inspection.rows.is_none() || report.has_errors() {
             return Ok(None);
         }
-        writer.finish_rewrite().map(Some)
+        Ok(Some((writer.finish_rewrite()?, blocked as u64)))
     }
 
     fn without_blocked_keys(&self, batch: &RecordBatch) -> Result<RecordBatch> {

@@ -116,6 +116,7 @@ impl ContentChecker<'_> {
             let transfer = Transferred {
                 table: shipment.table,
                 is_update: false,
+                blocked_rows: 0,
                 origins: origins.into_set(),
             };
             own.transfer = Some((shipment.site, transfer));

@@ -8,7 +8,7 @@ use icelock_base::{Check, Finding, Report, text};
 use icelock_ledger::{FileSet, TypedFile};
 use icelock_site::{Companion, FileFeed, FileType};
 use icelock_trust::safe_relative_name;
-use icelock_validators::InputFile;
+use icelock_validators::{Facts, InputFile};
 
 use super::FileSummary;
 
@@ -63,17 +63,61 @@ pub(super) fn check_sizes_and_names(settings: &FileFeed, files: &[InputFile]) ->
     Finding::first_few(findings)
 }
 
+/// Returns the names of the files in which the delivery's models have their weights, and reports
+/// those that did not come.
+pub(super) fn weight_files(
+    files: &[InputFile],
+    facts: &Facts,
+    report: &mut Report,
+) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    let mut findings = Vec::new();
+    for (model, found) in files.iter().zip(&facts.files) {
+        let folder = &model.name[..model.name.rfind('/').map_or(0, |slash| slash + 1)];
+        for location in &found.weight_files {
+            let name = format!(
+                "{folder}{}",
+                location.replace('\\', "/").trim_start_matches("./")
+            );
+            if !files.iter().any(|file| file.name == name) {
+                let problem = format!(
+                    "its weights are in {:?}, which did not come",
+                    text::clipped(location)
+                );
+                findings.push(
+                    Finding::error(Check::Format, problem)
+                        .in_file(&model.name)
+                        .hint("send that file with it"),
+                );
+            }
+            names.insert(name);
+        }
+    }
+    if !findings.is_empty() {
+        report.record_check(
+            Check::Format,
+            "the models' weights",
+            Finding::first_few(findings),
+        );
+    }
+    names
+}
+
 /// Checks the files' types, their companions and their makers' signatures.
 pub(super) fn check(
     settings: &FileFeed,
     set: &FileSet,
     summary: &FileSummary,
+    weights: &BTreeSet<String>,
     report: &mut Report,
 ) {
     // A pickle has a finding of its own, which can be waived.
     let is_refused = |kind: &FileType| !kind.is_among(&set.types) && *kind != FileType::Pickle;
     let mut findings = Vec::new();
     for TypedFile { file, kind } in &set.files {
+        if *kind == Some(FileType::Binary) && weights.contains(&file.name) {
+            continue;
+        }
         if let Some(kind) = kind.filter(is_refused) {
             let problem = format!(
                 "by its content this file has the type {kind}, and the feed allows {}",

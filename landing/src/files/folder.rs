@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use icelock_base::{Error, Result};
 use icelock_ledger::{Entry, Event, EventKind, Kind, Request, RequestFilter, RequestId};
-use icelock_site::{Feed, LockName, durable, failpoint};
+use icelock_site::{Feed, LockName, create_feed_folder, durable, failpoint};
 
 use crate::Landing;
 
@@ -63,7 +63,12 @@ impl Landing<'_> {
         let _lock = self.site.layout.lock(LockName::Folders)?;
         for recorded in self.ledger.read()?.history(id)? {
             if let Event::Copied { folder } = recorded.entry.event {
-                remove(Path::new(&folder), &id.to_string())?;
+                let folder = Path::new(&folder);
+                remove(folder, &id.to_string())?;
+                // The feed may have another folder by now, and nothing else would mend this link.
+                if !folder.join(LATEST).exists() {
+                    point_latest_at(folder, None)?;
+                }
             }
         }
         Ok(())
@@ -112,10 +117,7 @@ impl Landing<'_> {
         let Some(set) = dossier.file_set() else {
             return Ok(());
         };
-        if !folder.exists() {
-            durable::create_folder(folder)?;
-            fs_err::set_permissions(folder, PermissionsExt::from_mode(0o750))?;
-        }
+        create_feed_folder(folder)?;
         let name = request.id.to_string();
         remove(folder, &name)?;
         // The entry comes first, so that a purge knows of every copy.

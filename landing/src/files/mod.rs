@@ -101,6 +101,7 @@ impl FileChecker<'_> {
 
         let mut facts = inspection.facts;
         let mut summary = FileSummary::of(&facts);
+        let weights = allowed::weight_files(&files, &facts, &mut case.report);
         for (file, found) in files.iter().zip(&mut facts.files) {
             if is_published(file, found.kind, &set)
                 && let Some(digest) = file.delivered
@@ -122,7 +123,7 @@ impl FileChecker<'_> {
                 });
             }
         }
-        allowed::check(settings, &set, &summary, &mut case.report);
+        allowed::check(settings, &set, &summary, &weights, &mut case.report);
         if !case.report.has_errors() {
             if let Some(warning) = self.out_of_order_warning()? {
                 case.report

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use icelock_base::{Context, Error, Result};
+use icelock_base::{Context, Error, Result, text};
 use icelock_trust::ListedFile;
 use icelock_validators::{InputFile, is_litter};
 use walkdir::WalkDir;
@@ -20,7 +20,15 @@ pub(super) fn input_files(paths: &[PathBuf]) -> Result<Vec<InputFile>> {
         let count_before = files.len();
         for entry in WalkDir::new(path).sort_by_file_name() {
             let entry = entry.or_invalid("cannot read a folder")?;
-            if !entry.file_type().is_dir() && !is_litter(&entry.path().to_string_lossy()) {
+            if entry.file_type().is_dir() {
+                continue;
+            }
+            if is_litter(&entry.path().to_string_lossy()) {
+                tracing::warn!(
+                    "{} is left out, as a leftover of a file manager or an office program",
+                    text::printable(&entry.path().to_string_lossy())
+                );
+            } else {
                 files.push(input_file(entry.path())?);
             }
         }

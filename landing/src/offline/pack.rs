@@ -1,6 +1,6 @@
 //! `icelock pack`: writing data files as a signed delivery.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -126,7 +126,14 @@ impl OutgoingDelivery<'_> {
     /// path within a folder that the sender has named.
     fn flat_names(&self, inputs: &[InputFile], stem: &str) -> Result<Vec<String>> {
         let mut names = Vec::new();
-        let mut taken = HashSet::new();
+        let manifest = format!("{stem}{MANIFEST_SUFFIX}").to_lowercase();
+        let mut taken = HashMap::from([
+            (
+                format!("{manifest}{SIGNATURE_SUFFIX}"),
+                "the manifest's signature",
+            ),
+            (manifest, "the manifest"),
+        ]);
         for input in inputs {
             let within = self
                 .files
@@ -146,11 +153,12 @@ impl OutgoingDelivery<'_> {
                 ))
                 .hint("put the files in a tar or zip archive, and pack that"));
             }
-            if !taken.insert(name.to_lowercase()) {
-                return Err(
-                    Error::invalid(format!("two files would both be called {name}"))
-                        .hint("rename one of them"),
-                );
+            if let Some(other) = taken.insert(name.to_lowercase(), &input.name) {
+                return Err(Error::invalid(format!(
+                    "{} and {other} would both be called {name}",
+                    input.name
+                ))
+                .hint("rename that file; upper and lower case count as the same on many discs"));
             }
             names.push(name);
         }

@@ -73,6 +73,16 @@ impl Boundary {
             self.add("writes", destination.path.display(), purpose);
         }
 
+        for feed in site.feeds.values() {
+            if let Some(folder) = feed.files.as_ref().and_then(|files| files.folder.as_ref()) {
+                let purpose = format!(
+                    "the published files of {}, {}, for whoever can read the folder",
+                    feed.name, feed.label
+                );
+                self.add("writes", folder.display(), purpose);
+            }
+        }
+
         let root = site.layout.root();
         self.add_read(root, "the configuration");
         for name in site.sources.keys() {

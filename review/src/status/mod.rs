@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use icelock_base::{Check, CheckRecord, Outcome, Result, clock, text};
-use icelock_ledger::{Kind, Request, RequestFilter, RequestId, Session, State};
+use icelock_ledger::{ImportDossier, Kind, Request, RequestFilter, RequestId, Session, State};
 use icelock_site::Feed;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -130,11 +130,37 @@ pub fn feed_statuses(gate: &Gate, viewer: Viewer<'_>) -> Result<Vec<FeedStatus>>
 pub fn missing_sequences(gate: &Gate, feed: &Feed) -> Result<Vec<[u64; 2]>> {
     let mut session = gate.ledger().read()?;
     let deliveries = relevant_deliveries(&mut session, feed)?;
-    let taken = session.sequences(&feed.name)?;
+    let taken = taken_sequences(&mut session, feed)?;
     Ok(gaps(
         &taken,
         highest_sequence(&mut session, &deliveries, &taken)?,
     ))
+}
+
+/// Returns the numbers under which a delivery stands. An update of a transferred table is published
+/// only if no row is missing, so it stands for every number before it too.
+fn taken_sequences(session: &mut Session<'_>, feed: &Feed) -> Result<BTreeSet<u64>> {
+    let mut taken = session.sequences(&feed.name)?;
+    if taken.last().is_none_or(|last| *last == taken.len() as u64) {
+        return Ok(taken);
+    }
+    let newest = RequestFilter {
+        kind: Some(Kind::Import),
+        channel: Some(feed.name.clone()),
+        state: Some(State::Published),
+        limit: Some(1),
+        ..RequestFilter::default()
+    };
+    if let Some(last) = session.requests(&newest)?.pop()
+        && session
+            .dossier(&last)?
+            .import()
+            .is_some_and(ImportDossier::is_update)
+    {
+        let sequence = last.sequence().unwrap_or(0);
+        taken.extend(sequence.saturating_sub(FAR_AHEAD).max(1)..sequence);
+    }
+    Ok(taken)
 }
 
 /// Returns what a feed's own deliveries say about it. `strays` are the quarantined deliveries that
@@ -146,7 +172,7 @@ fn feed_status(
     strays: &[Request],
 ) -> Result<FeedStatus> {
     let session = &mut gate.ledger().read()?;
-    let taken = session.sequences(&feed.name)?;
+    let taken = taken_sequences(session, feed)?;
     let deliveries = relevant_deliveries(session, feed)?;
     let highest = highest_sequence(session, &deliveries, &taken)?;
     let missing = gaps(&taken, highest);

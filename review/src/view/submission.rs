@@ -158,14 +158,14 @@ fn content_of(screened: Screened, floor: u64) -> FileContent {
         hits,
         ..
     } = screened;
-    let mark = |text: &str, is_header: bool| {
+    let mark = |text: &str| {
         if hits
             .iter()
             .flat_map(|hits| &hits.values)
             .any(|value| text.contains(value))
         {
             Some(Mark::Classified)
-        } else if !is_header && is_small_count(text, floor) {
+        } else if is_small_count(text, floor) {
             Some(Mark::Small)
         } else {
             None
@@ -173,10 +173,10 @@ fn content_of(screened: Screened, floor: u64) -> FileContent {
     };
     let mut tables = Vec::new();
     for table in preview.tables {
-        let rows = table.rows.into_iter().enumerate().map(|(number, row)| {
+        let rows = table.rows.into_iter().map(|row| {
             row.into_iter()
                 .map(|text| MarkedCell {
-                    mark: mark(&text, number == 0),
+                    mark: mark(&text),
                     text,
                 })
                 .collect()

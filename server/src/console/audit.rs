@@ -73,14 +73,18 @@ pub fn search(call: &HttpCall<'_>) -> Result<Response> {
 
     let mut events = Vec::from_iter(EventKind::ALL.iter().map(|kind| kind.as_str()));
     events.sort_unstable();
+    let names = SearchNames::of(call.gate, call.viewer()?);
     let page = AuditPage {
         frame: Frame::new(
             call,
             "Audit",
-            entries.iter().filter_map(|entry| entry.banner.as_ref()),
+            entries
+                .iter()
+                .filter_map(|entry| entry.banner.as_ref())
+                .chain(&names.labels),
         ),
         form: &form,
-        names: SearchNames::of(call.gate, call.viewer()?),
+        names,
         events,
         entries,
         older,

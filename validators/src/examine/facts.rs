@@ -66,6 +66,8 @@ pub struct FileFacts {
     /// What the file lists if it is an SBOM, or what the SBOMs list that an archive has directly in
     /// it.
     pub components: Option<Vec<Component>>,
+    /// The files in which a model has its weights, by their paths from its own folder.
+    pub weight_files: BTreeSet<String>,
     pub preview: Preview,
     /// The known values that it has, by the number of their column.
     pub hits: BTreeMap<u32, Hits>,

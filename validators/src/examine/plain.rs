@@ -70,6 +70,9 @@ impl Walk<'_> {
         for warning in std::mem::take(&mut model.warnings) {
             self.record(visit, Finding::warning(Check::Format, warning));
         }
+        if visit.place.archives == 0 {
+            self.file(visit).weight_files = std::mem::take(&mut model.weight_files);
+        }
         if !visit.place.is_in_image {
             self.describe(visit, model.details());
         }

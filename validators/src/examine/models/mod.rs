@@ -6,7 +6,7 @@ pub mod onnx;
 pub mod pickle;
 pub mod safetensors;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Digest, text};
 
@@ -25,6 +25,7 @@ pub struct Model {
     parameters: BTreeMap<String, u64>,
     metadata: Vec<(String, String)>,
     pub warnings: Vec<String>,
+    pub weight_files: BTreeSet<String>,
 }
 
 impl Model {

@@ -92,6 +92,7 @@ pub fn read<'a>(blob: Blob<'a>, on_text: OnText<'a>) -> UnpackResult<Model> {
             &text::list(&reader.external_files),
         );
     }
+    model.weight_files = reader.external_files;
     if !reader.other_domains.is_empty() {
         let domains = text::clipped(&text::list(&reader.other_domains));
         model.warnings.push(format!(

@@ -3,10 +3,12 @@
 //! The worker gets only a hash of each value. Case and punctuation do not count, so `P-10023` is
 //! found as `p10023`, and `9434765919` as `943 476 5919`.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
+use unicode_normalization::UnicodeNormalization as _;
 
 use icelock_base::Result;
 
@@ -40,7 +42,8 @@ struct Phrase {
 impl KnownValues {
     /// Adds a value of the column with this number.
     pub fn add(&mut self, column: u32, value: &str) {
-        let whole = words(value)
+        let value = composed(value);
+        let whole = words(&value)
             .take(MAX_WORDS)
             .reduce(|phrase, word| phrase.followed_by(&word));
         let Some(phrase) = whole.filter(|phrase| phrase.characters >= MIN_CHARACTERS) else {
@@ -71,6 +74,7 @@ impl KnownValues {
         if self.0.is_empty() {
             return;
         }
+        let text = &*composed(text);
         let mut phrases = VecDeque::<Phrase>::new();
         for word in words(text) {
             let gap = &text[phrases.back().map_or(0, |last| last.range.end)..word.range.start];
@@ -129,6 +133,15 @@ impl Phrase {
             characters: self.characters.saturating_add(next.characters),
             has_letter: self.has_letter || next.has_letter,
         }
+    }
+}
+
+/// An accent can be a character of its own, as macOS writes it, and would then end its word.
+fn composed(text: &str) -> Cow<'_, str> {
+    if text.is_ascii() {
+        text.into()
+    } else {
+        text.nfc().collect()
     }
 }
 

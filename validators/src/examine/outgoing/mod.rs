@@ -6,7 +6,9 @@ mod picture;
 mod tables;
 mod workbook;
 
+use regex::bytes::Regex;
 use std::io::{BufReader, Read};
+use std::sync::LazyLock;
 
 use icelock_base::{Check, Finding, text};
 use icelock_site::FileType;
@@ -22,6 +24,10 @@ use crate::unpack::UnpackResult;
 
 /// The most text that a page shows of one file.
 const MAX_TEXT_BYTES: usize = 512 << 10;
+
+/// The instructions that draw one piece of text in a PDF, and one string among them.
+static TEXT_BLOCK: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?s-u)\bBT\s.*?\sET\b"));
+static PDF_STRING: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?s-u)\(((?:\\.|[^\\)])*)\)"));
 
 /// What a reader has made of a file, for its reviewers.
 #[derive(Default)]
@@ -158,7 +164,28 @@ pub fn search_binary(blob: Blob<'_>, kind: FileType, search: &mut TextSearch<'_>
             let _ = stream.take(budget).read_to_end(&mut content);
             budget -= content.len() as u64;
             search.add_binary(BufReader::new(content.as_slice()))?;
+            for block in TEXT_BLOCK.find_iter(&content) {
+                search.add(&drawn_text(block.as_bytes()));
+            }
         }
     }
     Ok(())
+}
+
+/// Joins the strings of a block of text, which kerning cuts into single letters. This reads fonts
+/// whose codes are those of Latin-1, in one byte or in two.
+fn drawn_text(block: &[u8]) -> String {
+    let strings = PDF_STRING
+        .captures_iter(block)
+        .filter_map(|found| found.get(1));
+    let codes = strings.flat_map(|string| string.as_bytes());
+    codes
+        .filter(|code| ![0, b'\\'].contains(code))
+        .map(|code| char::from(*code))
+        .collect()
+}
+
+#[expect(clippy::unwrap_used, reason = "the patterns are constants")]
+fn pattern(constant: &str) -> Regex {
+    Regex::new(constant).unwrap()
 }

@@ -48,19 +48,26 @@ impl Shown {
     }
 }
 
-/// Returns the delimiter that splits the first lines of a text into the same number of fields, if
-/// one does.
+/// Returns the delimiter that splits most of a text's first lines into the same number of fields,
+/// if one does. The other lines may be a title or a note. A column of numbers needs no delimiter.
 pub fn delimiter_of(content: &str) -> Option<u8> {
+    let first_rows = |delimiter| Vec::from_iter(csv_rows(content, delimiter).take(50));
     let fields_with = |delimiter: &u8| {
-        let rows = csv_rows(content, *delimiter).take(50).map(|row| row.len());
-        let lengths = Vec::from_iter(rows);
-        let is_regular = lengths.len() > 1 && lengths.iter().all(|length| *length == lengths[0]);
-        if is_regular { lengths[0] } else { 0 }
+        let mut lengths = Vec::from_iter(first_rows(*delimiter).iter().map(Vec::len));
+        lengths.sort_unstable();
+        let runs = lengths.chunk_by(|one, other| one == other);
+        let common = runs.filter(|run| run.len() > 1 && 2 * run.len() >= lengths.len());
+        common.map(|run| run[0]).max().unwrap_or(0)
     };
-    (*b"|;\t,")
-        .into_iter()
-        .max_by_key(fields_with)
-        .filter(|best| fields_with(best) > 1)
+    let is_column_of_numbers = || {
+        let rows = first_rows(b',');
+        let is_number =
+            |row: &&Vec<String>| matches!(&row[..], [only] if only.trim().parse::<f64>().is_ok());
+        rows.len() > 1 && 2 * rows.iter().filter(is_number).count() >= rows.len()
+    };
+    let best = (*b"|;\t,").into_iter().max_by_key(fields_with);
+    best.filter(|best| fields_with(best) > 1)
+        .or_else(|| is_column_of_numbers().then_some(b','))
 }
 
 fn csv_rows(content: &str, delimiter: u8) -> impl Iterator<Item = Vec<String>> {

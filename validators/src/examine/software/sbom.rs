@@ -236,7 +236,7 @@ impl SpdxPackage {
 fn read_tags(content: &str) -> Vec<Component> {
     let mut packages = Vec::<SpdxPackage>::new();
     let mut is_in_text = false;
-    for line in content.lines() {
+    for line in content.split(['\r', '\n']) {
         // Free text can run over several lines, and those can look like tags.
         let was_in_text = is_in_text;
         is_in_text = (is_in_text || line.contains("<text>")) && !line.contains("</text>");
