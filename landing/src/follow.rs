@@ -10,7 +10,7 @@ use crate::admission::LIVE_STATES;
 
 /// How an update fits onto main.
 pub enum Succession {
-    Checked(Option<Finding>),
+    Checked(Vec<Finding>),
     /// It lacks rows that this earlier transfer, which is not published yet, may bring.
     Follows(RequestId),
 }
@@ -26,9 +26,9 @@ impl Landing<'_> {
         blocked_rows: u64,
     ) -> Result<Succession> {
         let fail = |problem: String, hint: &str| {
-            Ok(Succession::Checked(Some(
+            Ok(Succession::Checked(vec![
                 Finding::error(Check::Sequence, problem).hint(hint),
-            )))
+            ]))
         };
         let mut unpublished = None;
         let mut erased_rows = blocked_rows;
@@ -73,7 +73,7 @@ impl Landing<'_> {
             );
         };
         if missing == 0 {
-            return Ok(Succession::Checked(None));
+            return Ok(Succession::Checked(Vec::new()));
         }
         if let Some(earlier) = unpublished {
             return Ok(Succession::Follows(earlier));
@@ -99,9 +99,9 @@ impl Landing<'_> {
                 "{} were erased or blocked at this site",
                 text::thousands(erased_rows)
             );
-            return Ok(Succession::Checked(Some(
+            return Ok(Succession::Checked(vec![
                 Finding::warning(Check::Sequence, problem).hint(hint),
-            )));
+            ]));
         }
         fail(
             problem,
@@ -116,16 +116,16 @@ impl Landing<'_> {
         table: &Table,
         import: &ImportDossier,
         delivered: &Written,
-    ) -> Result<Option<Finding>> {
+    ) -> Result<Vec<Finding>> {
         let Some(update) = self.update_of(import)? else {
-            return Ok(None);
+            return Ok(Vec::new());
         };
         let blocked_rows = import
             .transfer
             .as_ref()
             .map_or(0, |transfer| transfer.blocked_rows);
         match self.check_succession(request, table, &update, delivered, blocked_rows)? {
-            Succession::Checked(finding) => Ok(finding),
+            Succession::Checked(findings) => Ok(findings),
             Succession::Follows(earlier) => Err(Error::refused(format!(
                 "{} needs the rows of {earlier}, which is not published yet",
                 request.id

@@ -69,7 +69,7 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
         Event::Read(read) if let Some(file) = &read.file => format!("fetched {}", file.name),
         Event::Commented { .. } => "a message".to_owned(),
         Event::Requested { destination, .. } if entry.metrics.is_empty() => {
-            format!("to {destination}")
+            format!("a document, to {destination}")
         }
         Event::Requested {
             destination, label, ..

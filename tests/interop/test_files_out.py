@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from file_site import chart, model, tree
-from partner_site import FORBIDDEN, csv, messages
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from partner_site import FORBIDDEN, csv, messages
 from PIL import Image
 
 TABLE = csv("region,patients", "north,120", "south,85")
@@ -150,7 +150,9 @@ def test_a_classified_value_is_found_in_a_pdf_in_decomposed_letters_and_in_the_p
         with rc_context({"pdf.fonttype": font}):
             figure.savefig(saved, format="pdf")
         sent[f"{font}.pdf"] = saved.getvalue()
-    assert {name for name, file in named(files.submit(sent)).items() if file["content"]["classified_values"]} == set(sent)
+    assert {name for name, file in named(files.submit(sent)).items() if file["content"]["classified_values"]} == set(
+        sent
+    )
 
     files.submit({"a.csv": TABLE})
     request = files.submit({}, "--revises", "E-2", "--purpose", "about zq_card2")

@@ -41,7 +41,9 @@ impl ContentChecker<'_> {
 
         let of_table = format!("an update of {} from {}", update.table, update.site);
         let has_passed = match check_succession(update, &written, blocked_rows)? {
-            Succession::Checked(finding) => report.record_check(Check::Sequence, of_table, finding),
+            Succession::Checked(findings) => {
+                report.record_check(Check::Sequence, of_table, findings)
+            }
             Succession::Follows(earlier) => report.record_check(
                 Check::Sequence,
                 format!("{of_table}, to be published after {earlier}"),
