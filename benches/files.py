@@ -2,7 +2,7 @@
 
     python benches/files.py BINARY FOLDER [GIGABYTES [LARGER]]
 
-It needs the program `yara`, and room for three times the larger file.
+It needs the program `yara`, and room for twice the larger file.
 """
 
 import json
@@ -48,9 +48,13 @@ def new_site(binary: Path, root: Path) -> Gate:
     return Gate(binary, root)
 
 
-def ingest(gate: Gate, model: Path) -> Run:
+def pack(gate: Gate, model: Path) -> Gate:
     headers = ["--feed", "models", "--sequence", "1", "--label", "INTERNAL"]
     gate.run("pack", *headers, "--key", "operator", "--out", "inbox", str(model))
+    return gate
+
+
+def ingest(gate: Gate) -> Run:
     run, printed = measure([gate.binary, "ingest", "--json"], gate.root)
     if (state := json.loads(printed)[0]["state"]) != "pending":
         sys.exit(f"the delivery is {state}")
@@ -79,7 +83,7 @@ def main() -> None:
     write_model(model, sizes[0])
     ours, theirs = [], []
     for _ in range(ROUNDS):
-        ours.append(ingest(new_site(binary, site), model))
+        ours.append(ingest(pack(new_site(binary, site), model)))
         theirs.append(stock_tools(site, model))
     seconds, stock = statistics.median(run.seconds for run in ours), statistics.median(map(sum, theirs))
     parts = ", ".join(f"{statistics.median(times):.1f}" for times in zip(*theirs, strict=True))
@@ -88,9 +92,11 @@ def main() -> None:
 
     for gigabytes in sizes[1:]:
         write_model(model, gigabytes)
-        run = ingest(new_site(binary, site), model)
+        gate = pack(new_site(binary, site), model)
+        model.unlink()
+        run = ingest(gate)
         print(f"{gigabytes} GB: icelock {run.seconds:.1f} s and {run.memory // MIB} MiB")
-    model.unlink()
+    model.unlink(missing_ok=True)
     shutil.rmtree(site)
 
 

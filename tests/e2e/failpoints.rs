@@ -181,6 +181,29 @@ fn publish() {
 }
 
 #[test]
+fn publish_files_to_a_folder() {
+    let site = site_with(0);
+    let feed = "[feeds.tools]\nkind = 'files'\ntypes = ['text']\nlabel = 'INTERNAL'\nsigners = ['operator']\nfolder = 'tools'\n";
+    site.write("icelock.toml", site.read("icelock.toml") + feed);
+    let files = vec![
+        ("a".to_owned(), "one".into()),
+        ("b".to_owned(), "two".into()),
+    ];
+    site.stage(&Parcel {
+        files,
+        ..Parcel::new(1, "").header("orders", "tools")
+    });
+    let line = "approve I-1 --key senior --reason fine";
+    let then = || {
+        site.run(line);
+        site.run("ingest").exits(0);
+        assert_eq!(site.read("tools/latest/b"), "two");
+    };
+    let check = || assert!(!site.path("tools/I-1").exists() || site.files("tools/I-1").len() == 2);
+    try_each_point(&site, line, then, check);
+}
+
+#[test]
 fn reject() {
     let site = site_with(1);
     site.stage(&Parcel::new(2, orders(1..=4)));

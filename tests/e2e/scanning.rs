@@ -252,6 +252,20 @@ fn clamav_must_answer_in_full() {
     };
     waive("senior").exits(0);
     waive("reviewer").exits(1).says("ClamAV's signature Ours.");
+
+    // A model is larger than clamd takes, so it is scanned in pieces.
+    let feed = "[feeds.models]\nkind = 'files'\ntypes = ['binary']\nlabel = 'INTERNAL'\nsigners = ['operator']\n";
+    site.write("icelock.toml", site.read("icelock.toml") + feed);
+    let model = |sequence, middle: &str| {
+        let padding = "\x01".repeat(200_000);
+        Parcel::new(sequence, format!("{padding}{middle}{padding}")).header("orders", "models")
+    };
+    site.put("inbox", &model(1, ""));
+    site.run("ingest")
+        .exits(0)
+        .says("ClamAV scanned it in pieces");
+    site.put("inbox", &model(2, "OUR-MARKER"));
+    site.must_quarantine("scan", "Ours.Marker");
 }
 
 #[test]
