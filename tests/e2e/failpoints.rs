@@ -53,8 +53,12 @@ fn outcome(site: &Site) -> Outcome {
     for name in site.files("") {
         // A version that was written for the next commit stays until that commit has been made.
         let is_version = name.starts_with("state/") && name.ends_with(".metadata.json");
-        let is_due =
-            || metadata.contains(&name) || version(&name) >= version(&site.pointer().unwrap());
+        let is_due = || {
+            metadata.contains(&name)
+                || site
+                    .pointer()
+                    .is_none_or(|pointer| version(&name) >= version(&pointer))
+        };
         let is_backed_up_table = name.starts_with("copy/warehouse/");
         // A catalog that was half made is kept like any other damaged one.
         let is_kept_aside = name == "state/catalog.db.damaged";
