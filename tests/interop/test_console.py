@@ -241,6 +241,8 @@ def test_the_api_answers_as_its_openapi_document_says(console):
     assert document == console.run("openapi")
     checked = 0
     del document["paths"]["/api/v1/tools"]
+    # The demo has no delivery of files. `test_files_out.py` holds this route to its schema.
+    del document["paths"]["/api/v1/requests/{id}/files"]
     for template, operations in document["paths"].items():
         content = operations.get("get", {"responses": {"200": {"content": {}}}})["responses"]["200"]["content"]
         for request in ["I-1", "I-4", "I-8", "E-2"] if "application/json" in content else []:

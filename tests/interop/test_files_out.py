@@ -5,10 +5,12 @@ import json
 import pickle
 import subprocess
 
+import jsonschema
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import requests
 from file_site import chart, model, tree
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -65,6 +67,12 @@ def test_a_submission_needs_a_destination_for_files_and_a_description_of_each(fi
     assert "--describe" in files.attempt(*words, "--to", "journal").stderr
     with files.serve() as served:
         asked = files.run("--server", served.url, *words, "--to", "journal", "--describe", "table.csv=Counts")
+        document, headers = files.run("openapi"), {"Authorization": f"Bearer {served.token('reviewer1')}"}
+        for route in ["/api/v1/requests/{id}", "/api/v1/requests/{id}/files"]:
+            answer = requests.get(served.url + route.format(id=asked["id"]), headers=headers).json()
+            schema = document["paths"][route]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+            jsonschema.validate(answer, {"allOf": [schema], "components": document["components"]})
+            assert "table.csv" in json.dumps(answer)
     assert files.fetched(asked, "reviewer2") == {"table.csv": TABLE}
 
 
