@@ -21,6 +21,7 @@ const CLEARED_AUDITORS: [u16; 8] = [401, 403, 403, 403, 200, 403, 403, 404];
 const NOT_FOUND: [u16; 8] = [401, 404, 404, 404, 404, 404, 404, 404];
 const REFUSED: [u16; 8] = [401, 403, 403, 404, 403, 404, 404, 404];
 const REDIRECTED: [u16; 8] = [401, 303, 303, 303, 303, 303, 303, 303];
+const FORBIDDEN: [u16; 8] = [401, 403, 403, 403, 403, 403, 403, 403];
 const NO_ONE: [u16; 8] = [401; 8];
 
 #[test]
@@ -111,6 +112,36 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
         (
             "POST /tables/{table}/lifting",
             "hold=unknown&reason=r".to_owned(),
+            REFUSED,
+        ),
+        ("GET /api/v1/requests/{id}/files", none(), REFUSED),
+        (
+            "GET /api/v1/requests/{id}/file",
+            none(),
+            [401, 400, 400, 400, 400, 400, 400, 400],
+        ),
+        (
+            "GET /submissions",
+            none(),
+            [401, 403, 403, 200, 403, 403, 403, 403],
+        ),
+        ("POST /submissions", none(), FORBIDDEN),
+        ("POST /api/v1/submissions", none(), FORBIDDEN),
+        ("POST /requests/{id}/revision", none(), FORBIDDEN),
+        (
+            "POST /requests/{id}/votes",
+            form("vote=accept&file=a&digest=", 0),
+            REFUSED,
+        ),
+        (
+            "POST /api/v1/requests/{id}/votes",
+            json!({ "files": ["a"] }).to_string(),
+            REFUSED,
+        ),
+        ("POST /requests/{id}/return", "reason=r".to_owned(), REFUSED),
+        (
+            "POST /api/v1/requests/{id}/return",
+            json!({ "reason": "r" }).to_string(),
             REFUSED,
         ),
         ("GET /api/v1/reports", none(), SIGNED_IN),
