@@ -559,7 +559,7 @@ mod tests {
             format!("{}  short.csv", &hex[1..]),
             "# Sequence: -1".to_owned(),
             "# Feed: other".to_owned(),
-            "# Manifest-Format: 2".to_owned(),
+            "# Manifest-Format: 3".to_owned(),
         ] {
             let refusal = parse(format!("# Feed: f\n{hex}  good.csv\n{line}\n")).unwrap_err();
             assert_eq!(refusal.line, Some(3), "{line}");

@@ -38,7 +38,7 @@ fn each_kind_has_exactly_its_own_states() {
     );
     assert_eq!(
         states(Kind::Export),
-        "checking, pending, quarantined, approved, rejected, withdrawn, expired, released"
+        "checking, pending, quarantined, approved, returned, rejected, withdrawn, expired, released"
     );
     assert_eq!(
         states(Kind::Change),
@@ -113,7 +113,11 @@ fn only_a_recheck_takes_a_delivery_out_of_quarantine() {
     );
     assert!(reachable(Kind::Import, State::Quarantined, &[]).contains(&State::Published));
     assert_eq!(
-        words(reachable(Kind::Export, State::Quarantined, &[])),
+        words(reachable(
+            Kind::Export,
+            State::Quarantined,
+            &[EventKind::Submitted]
+        )),
         "quarantined"
     );
 }
