@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from gate import PEOPLE, Gate
-from ingest import MIB, ROUNDS, Run, measure
+from measuring import MIB, ROUNDS, Run, measure
 
 GIGABYTE = 10**9
 TENSOR_BYTES = 50 * 10**6

@@ -1,6 +1,6 @@
 """`icelock ingest` beside its peers: python benches/ingest.py BINARY FOLDER [PART]...
 
-The parts are: csv signatures formats key encrypted scale table small export.
+The parts are: csv signatures formats key encrypted scale small export upsert uuid backlog rules feeds idle.
 FOLDER keeps the generated data, and needs 20 GB for `scale`. docs/performance.md says what each part measures.
 """
 
@@ -8,66 +8,24 @@ import contextlib
 import importlib
 import itertools
 import json
-import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lineitem import COLUMNS, Site, generate, markers, signatures
+from lineitem import COLUMNS, Site, contract, generate, markers, signatures
+from measuring import MIB, ROUNDS, Run, measure, timed
 from peers import source
+from small_work import SmallWork
 
 SCALE = 0.5
-ROUNDS = int(os.environ.get("ROUNDS", "5"))
-MIB = 1 << 20
-
-
-@dataclass
-class Run:
-    seconds: float
-    memory: int
-    stored: int = 0
-
-
-def anonymous_memory(pid: str) -> int:
-    """Of a process and all that it has started."""
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-        children = " ".join(task.read_text() for task in Path(f"/proc/{pid}/task").glob("*/children")).split()
-    except OSError:
-        return 0
-    own = sum(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
-    return own + sum(map(anonymous_memory, children))
-
-
-def measure(command: list[Any], folder: Path) -> tuple[Run, str]:
-    os.sync()
-    peak, ended, started = [0], threading.Event(), time.monotonic()
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-    def sample() -> None:
-        while not ended.wait(0.05):
-            peak[0] = max(peak[0], anonymous_memory(str(process.pid)))
-
-    threading.Thread(target=sample).start()
-    printed, said = process.communicate()
-    ended.set()
-    if process.returncode:
-        sys.exit(f"{command}: {said}")
-    return Run(time.monotonic() - started, peak[0]), printed
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.monotonic()
-    work()
-    return time.monotonic() - started
+LARGE_PARTS = ["csv", "signatures", "formats", "key", "encrypted", "scale", "small", "export"]
+SMALL_PARTS = ["upsert", "uuid", "backlog", "rules", "feeds", "idle"]
 
 
 class Bench:
@@ -77,7 +35,7 @@ class Bench:
         self.duckdb: Any = importlib.import_module("duckdb")
 
     def site(self, has_key: bool = False, partition_by: tuple[str, ...] = ()) -> Site:
-        return Site(self.binary, self.folder / "site", self.rules, has_key, partition_by)
+        return Site(self.binary, self.folder / "site", self.rules, contract(has_key), f"partition_by = {json.dumps(partition_by)}")
 
     def ingest(self, site: Site) -> Run:
         run, printed = measure([self.binary, "ingest", "--json"], site.root)
@@ -191,23 +149,10 @@ class Bench:
         (self.folder / "some.csv").write_text(header + "".join(keyed))
         return self.folder / "some.csv"
 
-    def table(self) -> None:
-        for title, data in [("100 rows", self.some_rows(1)), ("3 million rows", self.data)]:
-            site, times = self.site(has_key=True), []
-            for number in range(1, ROUNDS + 2):
-                site.pack(data if number == 1 else self.some_rows(number * 10**9))
-                times.append([self.ingest(site).seconds, timed(lambda: self.approve(site))])  # noqa: B023
-            staging, publishing = map(statistics.median, zip(*times[1:], strict=True))
-            print(f"100 keyed rows onto {title}: staged in {staging:.3f} s, published in {publishing:.3f} s")
-
     def approve(self, site: Site) -> None:
         site.run(f"approve I-{site.sequences['lineitem']} --key reviewer --reason fine")
 
     def small(self) -> None:
-        site = self.site()
-        for number in range(1000):
-            site.pack(self.some_rows(number * 100))
-        print(f"1,000 deliveries of 100 rows to one table: staged in {self.ingest(site).seconds:.1f} s")
         site = self.site()
         with self.serving(site) as send:
             alone = [send("other", self.some_rows(number * 100)) for number in range(ROUNDS)]
@@ -247,7 +192,7 @@ class Bench:
     def export(self) -> None:
         (overhead, _), (whole, peer) = self.time_export(self.some_rows(1)), self.time_export(self.data)
         print(f"An export, whole: {whole:.3f} s, and {overhead:.3f} s on 100 rows. DuckDB's query: {peer:.3f} s.")
-        print(f"  What the rows add takes {(whole - overhead) / peer:.1f} times as long as that query.")
+        print(f"  The rows add {whole - overhead:.3f} s: {peer / (whole - overhead):.2f} times as fast as that query.")
 
     def time_export(self, data: Path) -> tuple[float, float]:
         site = self.site()
@@ -273,9 +218,10 @@ class Bench:
 
 
 def main(binary: str, folder: str, *parts: str) -> None:
-    bench = Bench(Path(binary).resolve(), Path(folder).resolve())
-    for part in parts or ["csv", "signatures", "formats", "key", "encrypted", "scale", "table", "small", "export"]:
-        getattr(bench, part)()
+    paths = Path(binary).resolve(), Path(folder).resolve()
+    large, small = Bench(*paths), SmallWork(*paths)
+    for part in parts or [*LARGE_PARTS, *SMALL_PARTS]:
+        getattr(small if part in SMALL_PARTS else large, part)()
         sys.stdout.flush()
 
 

@@ -48,7 +48,7 @@ def markers() -> str:
     return "".join(f'rule r{n} {{ strings: $a = "MARKER_{n:04}_OF_A_LIST" condition: $a }}\n' for n in range(1000))
 
 
-def signatures() -> str:
+def signatures(count: int = 1000) -> str:
     """As malware signatures are: text, wide text, bytes with gaps, and now and then an expression."""
     chance = random.Random(1)
 
@@ -60,7 +60,7 @@ def signatures() -> str:
         code = f"{{ {chance.randbytes(6).hex(' ')} ?? {chance.randbytes(4).hex(' ')} }}"
         return f'rule r{number} {{ strings: $a = "{word()}" $b = {code} $c = {third} condition: any of them }}\n'
 
-    return "".join(map(rule, range(1000)))
+    return "".join(map(rule, range(count)))
 
 
 def contract(has_key: bool) -> dict[str, Any]:
@@ -76,12 +76,13 @@ def contract(has_key: bool) -> dict[str, Any]:
 
 
 class Site:
-    def __init__(self, binary: Path, root: Path, rules: str, has_key: bool, partition_by: tuple[str, ...]) -> None:
+    def __init__(self, binary: Path, root: Path, rules: str, terms: dict[str, Any], settings: str = "") -> None:
+        """`terms` is the contract, and `settings` go on from the section of the feed `lineitem`."""
         shutil.rmtree(root, ignore_errors=True)
         (root / "rules").mkdir(parents=True)
         self.binary, self.root, self.sequences = binary, root, {"lineitem": 0, "other": 0}
-        (root / "icelock.toml").write_text(f"{SETTINGS}partition_by = {json.dumps(partition_by)}\n")
-        (root / "contract.yaml").write_text(json.dumps(contract(has_key)))
+        (root / "icelock.toml").write_text(f"{SETTINGS}{settings}\n")
+        (root / "contract.yaml").write_text(json.dumps(terms))
         (root / "rules/bench.yar").write_text(rules)
         for line in ["keygen operator", "keygen reviewer", "keygen analyst", "keygen reader", "init"]:
             self.run(line)

@@ -128,7 +128,7 @@ def seconds_to_import(site: lineitem.Site, data: Path) -> float:
 
 def main(binary: str, folder: str, scale: str = "1") -> None:
     root = Path(folder).resolve()
-    site = lineitem.Site(Path(binary).resolve(), root / "site", lineitem.markers(), False, ())
+    site = lineitem.Site(Path(binary).resolve(), root / "site", lineitem.markers(), lineitem.contract(has_key=False))
     site.pack(lineitem.generate(root, float(scale)))
     site.run("ingest")
     site.run("approve I-1 --key reviewer --reason fine")

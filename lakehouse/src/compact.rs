@@ -6,9 +6,9 @@ use std::path::Path;
 
 use arrow::array::RecordBatch;
 use icelock_base::{Error, Monitor, Result};
+use icelock_columns::is_misstated_by_crate;
+use icelock_columns::{Tally, row_hashes};
 
-use crate::encode::is_misstated_by_crate;
-use crate::hash::{Tally, row_hashes};
 use crate::manifests::MAX_MANIFEST_ENTRIES;
 use crate::{DataWriter, Edit, Maintenance, StoredFile, Table};
 

@@ -8,7 +8,6 @@
 //! and publishing, and `transaction.rs` for how a commit is recorded.
 
 mod authority;
-mod bounds;
 mod branch;
 mod bucket_io;
 mod catalog;
@@ -19,16 +18,15 @@ mod correct;
 mod delete_files;
 mod deletions;
 mod design;
-mod encode;
 mod evolve;
 mod garbage;
-mod hash;
 mod history;
 mod holds;
 mod key;
 mod manifests;
 mod off_limits;
 mod origin;
+mod overlap;
 mod partition;
 mod presence;
 mod properties;
@@ -84,8 +82,3 @@ pub use transaction::{TableChange, TableTransaction};
 pub use update::{SenderRows, Update};
 pub use versions::MissingFiles;
 pub use writer::{DataWriter, Written};
-
-/// The number of cores that this process may use. It is looked up once, because that reads several
-/// cgroup files.
-static CORES: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));

@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use arrow::array::RecordBatch;
 use iceberg::spec::{Snapshot, Summary};
 use icelock_base::{Digest, Error, FileDigest, Result};
+use icelock_columns::{Tally, row_hashes};
 use serde_json::{Value, json};
 
-use crate::hash::{Tally, row_hashes};
 use crate::properties::classification_property;
 use crate::row_ids::RowIds;
 use crate::snapshot::{AS_OF, SnapshotIdentity, TOTAL_RECORDS, effective_time_ms};

@@ -172,7 +172,7 @@ impl Table {
                 .map(|file| self.row_ids(file))
                 .collect::<Result<Vec<_>>>()
         };
-        let files_per_thread = files.len().div_ceil(*crate::CORES).max(1);
+        let files_per_thread = files.len().div_ceil(*icelock_columns::CORES).max(1);
         std::thread::scope(|scope| {
             let readers: Vec<_> = files
                 .chunks(files_per_thread)

@@ -11,6 +11,8 @@ use arrow::datatypes::SchemaRef;
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, Struct};
 use icelock_base::{Context, Error, FileDigest, Hasher, Result, random_hex};
+use icelock_columns::Statistics;
+use icelock_columns::{Chunk, EncodedRowGroup, EncodingJob, parquet_schema};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::durable::{self, SyncAhead};
 use icelock_site::failpoint;
@@ -19,8 +21,6 @@ use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::SchemaDescriptor;
 
-use crate::bounds::Statistics;
-use crate::encode::{Chunk, EncodedRowGroup, EncodingJob, parquet_schema};
 use crate::manifests::FileLayout;
 use crate::partition::Partitioner;
 use crate::sink::Sink;

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use icelock_base::{Check, Finding, RejectedRow, Result};
+use icelock_columns::Profiler;
 use icelock_contracts::{Contract, Leniency};
 use icelock_lakehouse::{DataWriter, Edit, Merge, Table, Written};
 use icelock_ledger::{Dossier, ImportDossier, Request};
@@ -11,7 +12,6 @@ use icelock_site::LocalCopy;
 use icelock_validators::{InputFile, Inspector, RuleSet, Unpacked};
 
 use crate::content::{RowFilter, RowWriter, is_table_file};
-use crate::profile::Profiler;
 use crate::{Landing, Profile};
 
 /// A delivery's files, which stay on this machine for as long as this value lives.

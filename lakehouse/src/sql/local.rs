@@ -50,7 +50,7 @@ impl Local {
         timeout: Duration,
         monitor: &Monitor,
     ) -> Result<Self> {
-        let threads = MAX_THREADS.min(*crate::CORES);
+        let threads = MAX_THREADS.min(*icelock_columns::CORES);
         let environment = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(FairSpillPool::new(
                 MEMORY_BYTES_PER_THREAD * threads.max(2),
@@ -86,7 +86,7 @@ impl Local {
         timeout: Duration,
         monitor: &Monitor,
     ) -> Result<Self> {
-        let threads = MAX_THREADS.min(*crate::CORES);
+        let threads = MAX_THREADS.min(*icelock_columns::CORES);
         let environment = environment
             .build_arc()
             .or_fault("cannot start the query engine")?;

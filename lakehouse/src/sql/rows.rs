@@ -21,7 +21,7 @@ use iceberg::spec::{DataContentType, ManifestFile, PrimitiveType};
 use icelock_base::{Context, Error, Result};
 
 use super::names::fold_case;
-use crate::bounds::may_overlap;
+use crate::overlap::may_overlap;
 use crate::read::{Batches, Share};
 use crate::{StoredFile, Table, Written, types};
 
@@ -115,7 +115,7 @@ impl Table {
                 .map(|manifest| self.entries(&manifest.file))
                 .collect()
         };
-        let per_thread = manifests.len().div_ceil(*crate::CORES).max(16);
+        let per_thread = manifests.len().div_ceil(*icelock_columns::CORES).max(16);
 
         std::thread::scope(|scope| {
             let readers = Vec::from_iter(

@@ -7,10 +7,10 @@ use std::path::Path;
 
 use arrow::array::RecordBatch;
 use icelock_base::Result;
+use icelock_columns::{hash, mix};
 use icelock_contracts::{Cell, Contract, Measure, each_cell};
 
 use super::keys::unique_keys;
-use crate::hash::{hash, mix};
 
 /// The number of buckets for each key. Only one bucket at a time is read back into memory and
 /// sorted.

@@ -2,6 +2,7 @@
 //! written and profiled, and their keys are hashed.
 
 use icelock_base::{Check, Digest, Finding, Report, Result, text};
+use icelock_columns::Profiler;
 use icelock_contracts::Leniency;
 use icelock_lakehouse::{Correction, DataWriter, Merge, Written};
 use icelock_ledger::Upsert;
@@ -12,7 +13,6 @@ use super::fingerprints::Fingerprints;
 use super::rejections::Rejected;
 use super::{ContentChecker, Observe, RowFilter, RowWriter};
 use crate::Profile;
-use crate::profile::Profiler;
 
 /// What is known about one table's files, once they have been read.
 #[derive(Default)]

@@ -4,6 +4,7 @@
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use icelock_base::{Check, Context, Finding, Report, Result, text};
+use icelock_columns::Profiler;
 use icelock_lakehouse::{DataWriter, Merge, Update, Written};
 use icelock_ledger::Transferred;
 use icelock_validators::{InputFile, Landmarks};
@@ -11,7 +12,6 @@ use icelock_validators::{InputFile, Landmarks};
 use super::whole_table::Origins;
 use super::{ContentChecker, Delivered, Linked, LinkedTables, Passed, TableOutcome};
 use crate::follow::Succession;
-use crate::profile::Profiler;
 
 /// A function that tells how an update with these rows fits onto main. It is also given the
 /// number of rows that were left out.

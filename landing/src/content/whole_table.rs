@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use icelock_base::{Check, Digest, Finding, Report, Result, text};
+use icelock_columns::Profiler;
 use icelock_contracts::{Contract, DELIVERY_COLUMN};
 use icelock_lakehouse::{DataWriter, Shipment, Table, Transfer, Written};
 use icelock_ledger::Transferred;
@@ -17,7 +18,6 @@ use icelock_validators::{InputFile, Inspector, Landmarks};
 use super::keys::KeyChecker;
 use super::update::CheckSuccession;
 use super::{ContentChecker, Delivered, Linked, LinkedTables, Outcome, Passed, TableOutcome};
-use crate::profile::Profiler;
 
 const MAX_DESCRIPTION_BYTES: u64 = 256 << 20;
 const MAX_SITE_NAME_BYTES: usize = 200;

@@ -7,15 +7,15 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use arrow::array::{ArrayRef, AsArray, BooleanBufferBuilder, RecordBatch};
 use iceberg::spec::Struct;
 use icelock_base::{Error, Monitor, Result, text};
+use icelock_columns::{RowHash, Tally, row_hashes};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
 use icelock_ledger::Effect;
 use icelock_site::Mode;
 
 use super::upsert::{KeptValues, Order, orders};
 use super::{Merge, SampleRow};
-use crate::bounds::may_overlap;
 use crate::deletions::holds_deletions;
-use crate::hash::{RowHash, Tally, row_hashes};
+use crate::overlap::may_overlap;
 use crate::partition::{Members, Partitioner};
 use crate::{SenderRows, StoredFile, Table, Written};
 

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use arrow::array::RecordBatch;
 use icelock_base::Result;
+use icelock_columns::Tally;
 use icelock_ledger::Effect;
 
 use super::{Comparison, MAX_SAMPLES, RowStatus, hash_columns};
 use crate::correct::{Difference, SampleRow};
-use crate::hash::Tally;
 use crate::{DataWriter, Written};
 
 /// What is collected from the delivered rows that are new or changed.

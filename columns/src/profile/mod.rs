@@ -102,7 +102,7 @@ impl Profile {
 
     /// Returns whether `other` could describe the same rows, perhaps with more columns. Ranges and
     /// bins are not compared, because they can depend on where batches end.
-    pub(crate) fn is_matched_by(&self, other: &Self) -> bool {
+    pub fn is_matched_by(&self, other: &Self) -> bool {
         if self.rows != other.rows {
             return false;
         }

@@ -10,10 +10,10 @@ use icelock_base::{Context, Digest, Result};
 
 /// Half of a SHA-256 digest. That is enough that not even a sender who tries can make two rows look
 /// alike.
-pub(crate) type RowHash = u128;
+pub type RowHash = u128;
 
 /// Returns a hash of each row's values in these columns.
-pub(crate) fn row_hashes(columns: &[ArrayRef]) -> Result<Vec<RowHash>> {
+pub fn row_hashes(columns: &[ArrayRef]) -> Result<Vec<RowHash>> {
     let rows = to_row_format(columns).or_fault("cannot compare rows")?;
     Ok(rows
         .iter()
@@ -39,7 +39,7 @@ fn first_half(digest: Digest) -> RowHash {
 
 /// The number and the checksum of some rows, which do not depend on their order.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
-pub(crate) struct Tally {
+pub struct Tally {
     pub rows: u64,
     sum: RowHash,
 }

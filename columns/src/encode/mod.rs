@@ -36,7 +36,7 @@ use parquet::schema::types::{SchemaDescriptor, Type};
 
 use self::pages::{ChunkWriter, PageScratch};
 pub use self::schema::{is_misstated_by_crate, parquet_schema};
-use crate::bounds::Statistics;
+use crate::Statistics;
 
 const ROWS_PER_THREAD: usize = 16 << 10;
 const FAILED: &str = "cannot encode a column";

@@ -13,7 +13,7 @@ use icelock_contracts::{
 };
 
 use super::{Bound, ColumnProfile, MAX_COUNTED_VALUES, Profile, SAMPLE_ROWS, Spread};
-use crate::hash::{hash, mix};
+use crate::cell_hash::{hash, mix};
 
 /// The approximate number of rows from which the bins are filled.
 const BINNED_ROWS: u64 = 8192;

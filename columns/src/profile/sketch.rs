@@ -81,7 +81,7 @@ mod tests {
     use icelock_contracts::Cell;
 
     use super::*;
-    use crate::hash::hash;
+    use crate::cell_hash::hash;
 
     #[test]
     fn estimates_are_near_and_survive_storage_and_addition() {

@@ -15,7 +15,7 @@ use parquet::file::statistics::Statistics as ChunkStatistics;
 use super::EncodedColumn;
 use super::dictionary::Dictionary;
 use super::pages::{self, ChunkWriter};
-use crate::bounds::Statistics;
+use crate::Statistics;
 
 /// A function that appends those of an array's values that are not null.
 pub type Gather = fn(&dyn Array, &mut Vec<i64>);

@@ -8,7 +8,7 @@ use parquet::errors::Result;
 use super::EncodedColumn;
 use super::dictionary::Dictionary;
 use super::pages::{self, ChunkWriter};
-use crate::bounds::Statistics;
+use crate::Statistics;
 
 /// Encodes a column as one chunk. If a dictionary is wanted and grows too large, the remaining
 /// pages are plain.
