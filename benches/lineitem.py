@@ -24,6 +24,7 @@ people.reviewer = { key = "reviewer.pub", roles = ["reviewer"], clearance = "INT
 people.analyst = { key = "analyst.pub", roles = ["analyst"], clearance = "INTERNAL" }
 people.reader = { key = "reader.pub", roles = ["reader"], clearance = "INTERNAL" }
 destinations.partner = { path = "outbox/partner", label = "INTERNAL", approvals = 1 }
+review.policy_changes = false
 limits.file_size = "16GiB"
 feeds.other = { contract = "contract.yaml", table = "tpch.other", label = "INTERNAL", signers = ["operator"] }
 [feeds.lineitem]
@@ -83,6 +84,7 @@ class Site:
         self.binary, self.root, self.sequences = binary, root, {"lineitem": 0, "other": 0}
         (root / "icelock.toml").write_text(f"{SETTINGS}{settings}\n")
         (root / "contract.yaml").write_text(json.dumps(terms))
+        (root / "metrics").mkdir()
         (root / "rules/bench.yar").write_text(rules)
         for line in ["keygen operator", "keygen reviewer", "keygen analyst", "keygen reader", "init"]:
             self.run(line)

@@ -93,11 +93,24 @@ impl Context {
     /// machine. The commands that people run under their own key use this, so that they work both
     /// ways.
     pub fn backend(&self) -> Result<Backend> {
+        self.connect(Gate::open)
+    }
+
+    /// Works like [`Self::backend`], for a command that only lists requests.
+    pub fn backend_for_listing(&self) -> Result<Backend> {
+        self.connect(Gate::open_for_listing)
+    }
+
+    fn connect(&self, open: fn(&Path, &Handle, Monitor) -> Result<Gate>) -> Result<Backend> {
         if let Some(client) = self.client()? {
             return Ok(Backend::Remote(Box::new(client)));
         }
         Ok(Backend::Local {
-            gate: Box::new(self.gate()?),
+            gate: Box::new(open(
+                self.site_folder(),
+                self.runtime(),
+                self.monitor.clone(),
+            )?),
             key: self.personal_key()?.map(Box::new),
         })
     }

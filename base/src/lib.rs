@@ -11,6 +11,7 @@ mod digest;
 mod error;
 mod finding;
 pub mod formula;
+mod lazy_map;
 mod monitor;
 mod rejected_row;
 pub mod text;
@@ -18,6 +19,7 @@ pub mod text;
 pub use digest::{Digest, FileDigest, Hasher, Salt, random_bytes, random_hex};
 pub use error::{Context, Error, ErrorKind, Result, refuse_newer};
 pub use finding::{Check, CheckRecord, Finding, Outcome, Quote, Report, Severity};
+pub use lazy_map::LazyMap;
 pub use monitor::{Monitor, Progress, Task};
 pub use rejected_row::{MAX_REJECTED_ROWS, Reason, RejectedRow};
 #[doc(hidden)]

@@ -14,6 +14,7 @@ use icelock_site::{Feed, FileType, SETTINGS, Site, Source, TableName, Vault};
 use icelock_validators::RuleSet;
 
 use crate::policy::{PendingEdit, site_in_force};
+use crate::rule_cache;
 
 /// One version of a site's settings, with its contracts and metric files loaded.
 pub struct Configuration {
@@ -29,10 +30,18 @@ pub struct Configuration {
     pub ledger_version: Option<Digest>,
     /// The label changes that the ledger had recorded when this version was read.
     label_changes: LabelChanges,
-    /// The scan rules. They are compiled when first needed, because a large set takes seconds.
+    /// The scan rules. They are compiled, or read from their cache, when first needed.
     pub rules: OnceLock<Arc<RuleSet>>,
     /// The annex of the scan rules that each feed had put in force when this version was read.
     delivered_rules: BTreeMap<String, Digest>,
+}
+
+/// What a configuration is read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Anything,
+    /// Requests are only listed, so a contract is parsed only if one of its labels is needed.
+    Listing,
 }
 
 /// A summary of the ledger's entries that may have raised or lowered a table's label.
@@ -53,6 +62,17 @@ impl Configuration {
         vault: &Vault,
         lakehouse: &Lakehouse,
     ) -> Result<Self> {
+        Self::read_for(Purpose::Anything, written, ledger, vault, lakehouse)
+    }
+
+    /// Works like [`Self::read`]. The result may be fit only for its purpose.
+    pub fn read_for(
+        purpose: Purpose,
+        written: Site,
+        ledger: &Ledger,
+        vault: &Vault,
+        lakehouse: &Lakehouse,
+    ) -> Result<Self> {
         Metrics::require_known_names(&written)?;
 
         let mut session = ledger.read()?;
@@ -63,8 +83,16 @@ impl Configuration {
         let delivered_rules = delivered_rules(&site, &mut session)?;
         drop(session);
 
+        // Contracts that the ledger has not recorded yet may be broken, and must be found so now.
+        let defers_contracts = purpose == Purpose::Listing
+            && pending_edit.is_none()
+            && ledger_version == Some(site.digest);
         let load = |mut site: Site| -> Result<Self> {
-            let feeds = Feeds::load(&mut site, &last_commits)?;
+            let feeds = if defers_contracts {
+                Feeds::defer(&mut site, last_commits.clone(), lakehouse)
+            } else {
+                Feeds::load(&mut site, &last_commits)?
+            };
             let metrics = Metrics::load(&site)?;
             Ok(Self {
                 site,
@@ -157,7 +185,7 @@ impl Configuration {
     }
 
     /// Returns the site's own scan rules together with those that feeds have put in force, and
-    /// compiles them on the first call.
+    /// loads them on the first call.
     pub fn rules(&self, ledger: &Ledger) -> Result<&RuleSet> {
         if let Some(rules) = self.rules.get() {
             return Ok(rules);
@@ -167,7 +195,7 @@ impl Configuration {
         for (feed, annex) in &self.delivered_rules {
             sources.extend(rule_sources(ledger, feed, annex)?);
         }
-        let compiled = RuleSet::compile(&sources)?;
+        let compiled = rule_cache::compile(&sources, &self.site.layout, ledger)?;
         Ok(self.rules.get_or_init(|| compiled.into()))
     }
 

@@ -21,7 +21,7 @@ pub fn follow_configuration(changer: &Changer<'_>) -> Result<()> {
     // A fault in one table must not hold up the others, so the first one is returned only at the
     // end.
     let mut outcomes = Vec::new();
-    for name in changer.configuration.feeds.designs.keys() {
+    for (name, _) in changer.configuration.feeds.designs.iter() {
         outcomes.push(follow_table(changer, name));
     }
 

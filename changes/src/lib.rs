@@ -19,8 +19,9 @@ mod repair;
 mod request;
 mod retract;
 mod rollback;
+mod rule_cache;
 
-pub use configuration::Configuration;
+pub use configuration::{Configuration, Purpose};
 pub use drop::delete_if_due;
 pub use follow::follow_configuration;
 use icelock_base::Monitor;

@@ -1,7 +1,9 @@
 //! A quick hash of a cell. Sketches that are built from it are stored, and are merged years later,
 //! so the hash is our own and must never change.
 
-use icelock_contracts::Cell;
+use arrow::array::ArrayRef;
+use icelock_base::Result;
+use icelock_contracts::{Cell, each_cell};
 
 /// Scrambles the bits of a word.
 #[inline]
@@ -18,6 +20,29 @@ pub fn hash(cell: Cell<'_>) -> u64 {
         Cell::Float(number) => mix(number.to_bits()),
         Cell::Text(text) => hash_bytes(text.as_bytes()),
         Cell::Bytes(bytes) => hash_bytes(bytes),
+    }
+}
+
+/// Returns the hash of each row's values in the columns of a key. A row in which they are all null
+/// has no key. Widening a column's type changes no hash.
+pub fn key_hashes(columns: &[ArrayRef]) -> Result<Vec<Option<u64>>> {
+    let rows = columns.first().map_or(0, |column| column.len());
+    let mut hashes = vec![None::<u64>; rows];
+    for (position, column) in columns.iter().enumerate() {
+        each_cell(column, |row, cell| {
+            let so_far = mix(hashes[row].unwrap_or(0) ^ position as u64);
+            hashes[row] = Some(so_far.wrapping_add(hash(normalise_float(cell))));
+        })?;
+    }
+    Ok(hashes)
+}
+
+/// Maps both zeros and every NaN to one value, because floats that a query might take for equal
+/// must have one hash.
+fn normalise_float(cell: Cell<'_>) -> Cell<'_> {
+    match cell {
+        Cell::Float(number) if number == 0.0 || number.is_nan() => Cell::Float(0.0),
+        other => other,
     }
 }
 

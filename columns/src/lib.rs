@@ -10,7 +10,7 @@ mod profile;
 mod row_hash;
 mod statistics;
 
-pub use cell_hash::{hash, mix};
+pub use cell_hash::{key_hashes, mix};
 pub use encode::{Chunk, EncodedRowGroup, EncodingJob, is_misstated_by_crate, parquet_schema};
 pub use profile::{ColumnProfile, Profile, Profiler, Spread};
 pub use row_hash::{RowHash, Tally, row_hashes};

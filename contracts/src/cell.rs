@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 use arrow::array::{Array, ArrowPrimitiveType, AsArray};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
-    Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
+    Time64MicrosecondType, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use icelock_base::{Context, Error, Result};
@@ -17,7 +17,7 @@ use crate::{Column, ColumnType, bytes};
 /// One value of a typed column, in the form in which it is compared.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Cell<'a> {
-    /// An integer, a decimal without its point, a boolean, or days or microseconds since 1970.
+    /// An integer, a decimal without its point, a boolean, or a count of time since 1970.
     Integer(i128),
     Float(f64),
     Text(&'a str),
@@ -87,6 +87,9 @@ pub fn each_cell<'a>(array: &'a dyn Array, mut visit: impl FnMut(usize, Cell<'a>
         }
         DataType::Timestamp(TimeUnit::Microsecond, _) => {
             visit_integers::<TimestampMicrosecondType>(array, visit)
+        }
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => {
+            visit_integers::<TimestampNanosecondType>(array, visit)
         }
         DataType::Float32 => visit_values(
             array.as_primitive::<Float32Type>().iter(),

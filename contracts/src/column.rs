@@ -69,6 +69,9 @@ pub enum ColumnType {
     Time,
     Timestamp,
     Timestamptz,
+    /// These two count nanoseconds, and need Iceberg's format version 3.
+    TimestampNs,
+    TimestamptzNs,
     String,
     /// A UUID is text until it is stored, and again in queries, so whatever holds for a string
     /// holds for it too.
@@ -392,6 +395,8 @@ impl ColumnType {
             Self::Time => Cell::Integer(time_text.time(trimmed)?.into()),
             Self::Timestamp => Cell::Integer(time_text.local(trimmed)?.into()),
             Self::Timestamptz => Cell::Integer(time_text.instant(trimmed)?.into()),
+            Self::TimestampNs => Cell::Integer(time_text.local_nanos(trimmed)?.into()),
+            Self::TimestamptzNs => Cell::Integer(time_text.instant_nanos(trimmed)?.into()),
         })
     }
 
@@ -411,6 +416,8 @@ impl ColumnType {
             Self::Time => DataType::Time64(TimeUnit::Microsecond),
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
             Self::Timestamptz => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
+            Self::TimestampNs => DataType::Timestamp(TimeUnit::Nanosecond, None),
+            Self::TimestamptzNs => DataType::Timestamp(TimeUnit::Nanosecond, Some(UTC.into())),
             Self::String | Self::Uuid | Self::Json => DataType::Utf8,
             Self::Fixed(_) | Self::Binary => DataType::Binary,
             Self::Struct | Self::List | Self::Map => DataType::Null,
@@ -431,6 +438,8 @@ impl ColumnType {
             },
             DataType::Date32 | DataType::Date64 => Self::Date,
             DataType::Time32(_) | DataType::Time64(_) => Self::Time,
+            DataType::Timestamp(TimeUnit::Nanosecond, None) => Self::TimestampNs,
+            DataType::Timestamp(TimeUnit::Nanosecond, Some(_)) => Self::TimestamptzNs,
             DataType::Timestamp(_, None) => Self::Timestamp,
             DataType::Timestamp(_, Some(_)) => Self::Timestamptz,
             DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => Self::String,
@@ -440,6 +449,14 @@ impl ColumnType {
 
     pub fn is_nested(self) -> bool {
         matches!(self, Self::Struct | Self::List | Self::Map)
+    }
+
+    pub fn is_timestamp(self) -> bool {
+        matches!(self, Self::Timestamp | Self::Timestamptz) || self.counts_nanoseconds()
+    }
+
+    pub fn counts_nanoseconds(self) -> bool {
+        matches!(self, Self::TimestampNs | Self::TimestamptzNs)
     }
 
     pub fn is_bytes(self) -> bool {
@@ -458,6 +475,8 @@ impl fmt::Display for ColumnType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Decimal { precision, scale } => write!(f, "decimal({precision},{scale})"),
+            Self::TimestampNs => f.write_str("timestamp_ns"),
+            Self::TimestamptzNs => f.write_str("timestamptz_ns"),
             other => f.write_str(&format!("{other:?}").to_lowercase()),
         }
     }

@@ -5,6 +5,7 @@ use icelock_base::{Result, word_enum};
 use icelock_site::yaml::Node;
 
 use crate::number::{Scaled, scaled};
+use crate::time::NANOS_PER_SECOND;
 use crate::{ColumnType, ConversionError};
 
 const MILLIS_PER_DAY: f64 = 86_400_000.0;
@@ -28,6 +29,7 @@ word_enum! {
         Seconds = "seconds",
         Milliseconds = "milliseconds",
         Microseconds = "microseconds",
+        Nanoseconds = "nanoseconds",
     }
 }
 
@@ -63,23 +65,29 @@ impl Epoch {
         count: &str,
         unit: EpochUnit,
     ) -> Result<NaiveDateTime, ConversionError> {
-        let scale_to_micros = match unit {
+        let scale_to_nanos = match unit {
             EpochUnit::Days => {
                 return self.after_days(count.parse().map_err(|_| OUT_OF_RANGE)?, false);
             }
-            EpochUnit::Seconds => 6,
-            EpochUnit::Milliseconds => 3,
-            EpochUnit::Microseconds => 0,
+            EpochUnit::Seconds => 9,
+            EpochUnit::Milliseconds => 6,
+            EpochUnit::Microseconds => 3,
+            EpochUnit::Nanoseconds => 0,
         };
-        match scaled(count, scale_to_micros) {
+
+        match scaled(count, scale_to_nanos) {
             Ok(Scaled { exact: false, .. }) => {
-                Err("is finer than a microsecond, and would be cut".into())
+                Err("is finer than a nanosecond, and would be cut".into())
             }
             Ok(Scaled { floor, .. }) => {
-                let micros = i64::try_from(floor).map_err(|_| OUT_OF_RANGE)?;
+                let seconds = i64::try_from(floor.div_euclid(NANOS_PER_SECOND));
+                let nanos = floor.rem_euclid(NANOS_PER_SECOND) as u32;
+                let elapsed = seconds
+                    .ok()
+                    .and_then(|seconds| TimeDelta::new(seconds, nanos));
                 require_four_digit_year(
                     self.start()
-                        .checked_add_signed(TimeDelta::microseconds(micros)),
+                        .checked_add_signed(elapsed.ok_or(OUT_OF_RANGE)?),
                 )
             }
             Err(_) => Err(OUT_OF_RANGE.into()),

@@ -3,6 +3,7 @@
 use arrow::array::{Array, ArrowPrimitiveType, AsArray, StringArray};
 use arrow::compute::{max, min};
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Int32Type, Int64Type};
+use arrow::datatypes::{TimeUnit, TimestampMicrosecondType};
 use icelock_base::Result;
 
 use crate::{Cell, each_cell, vectorized};
@@ -18,6 +19,9 @@ pub fn extremes<'a>(
         DataType::Int64 => integer_extremes::<Int64Type>(array),
         DataType::Date32 => integer_extremes::<Date32Type>(array),
         DataType::Decimal128(..) => integer_extremes::<Decimal128Type>(array),
+        DataType::Timestamp(TimeUnit::Microsecond, _) => {
+            integer_extremes::<TimestampMicrosecondType>(array)
+        }
         DataType::Utf8 => text_extremes(array.as_string()),
         _ => cell_extremes(array, include_float)?,
     })

@@ -9,6 +9,8 @@ use crate::{ConversionError, TimeFormat};
 
 const DAYS_BEFORE_1970: i32 = 719_163;
 const MICROS_PER_SECOND: i64 = 1_000_000;
+pub(crate) const NANOS_PER_SECOND: i128 = 1_000_000_000;
+const LEAP_SECOND: &str = "is a leap second, which a table cannot hold";
 /// The last year for which chrono-tz lists the changes of the clocks.
 const LAST_LISTED_YEAR: i32 = 2099;
 
@@ -71,6 +73,28 @@ impl TimeText {
 
     /// Reads a timestamp that has no zone, as microseconds since 1970.
     pub fn local(&self, text: &str) -> Result<i64, ConversionError> {
+        self.read_local(text, Parts::micros_after)
+    }
+
+    pub fn local_nanos(&self, text: &str) -> Result<i64, ConversionError> {
+        self.read_local(text, Parts::nanos_after)
+    }
+
+    /// Reads a timestamp that has a stated or an assumed zone, as microseconds since 1970 in UTC.
+    pub fn instant(&self, text: &str) -> Result<i64, ConversionError> {
+        self.read_instant(text, Parts::micros_after)
+    }
+
+    pub fn instant_nanos(&self, text: &str) -> Result<i64, ConversionError> {
+        self.read_instant(text, Parts::nanos_after)
+    }
+
+    /// `count` is given the parts, and the second since 1970 at which their day begins.
+    fn read_local(
+        &self,
+        text: &str,
+        count: impl Fn(&Parts, i64) -> Result<i64, ConversionError>,
+    ) -> Result<i64, ConversionError> {
         match self.parts(text)? {
             Some(
                 parts @ Parts {
@@ -78,7 +102,7 @@ impl TimeText {
                     offset_seconds: None,
                     ..
                 },
-            ) => parts.micros_on(date),
+            ) => count(&parts, seconds_since_1970(date)),
             Some(Parts { date: Some(_), .. }) => Err(
                 "has a time zone, which would be lost: the contract does not set `timezone: true`"
                     .into(),
@@ -87,8 +111,11 @@ impl TimeText {
         }
     }
 
-    /// Reads a timestamp that has a stated or an assumed zone, as microseconds since 1970 in UTC.
-    pub fn instant(&self, text: &str) -> Result<i64, ConversionError> {
+    fn read_instant(
+        &self,
+        text: &str,
+        count: impl Fn(&Parts, i64) -> Result<i64, ConversionError>,
+    ) -> Result<i64, ConversionError> {
         let Some(
             parts @ Parts {
                 date: Some(date), ..
@@ -97,7 +124,7 @@ impl TimeText {
         else {
             return Err(self.format_error(text, "a timestamp", "2024-03-31T17:05:00Z"));
         };
-        let local = parts.micros_on(date)?;
+
         let offset = match (parts.offset_seconds, self.assumed_zone) {
             (Some(offset), _) => offset,
             _ if parts.counts_in_utc => 0,
@@ -106,7 +133,7 @@ impl TimeText {
                 return Err("has no time zone: end it with Z or an offset such as +02:00".into());
             }
         };
-        Ok(local - i64::from(offset) * MICROS_PER_SECOND)
+        count(&parts, seconds_since_1970(date) - i64::from(offset))
     }
 
     /// Splits a text into its parts. Returns `None` for a text that is not written in this notation
@@ -213,7 +240,7 @@ impl Parts {
     fn micros_of_day(&self) -> Result<i64, ConversionError> {
         let time = self.time.unwrap_or_default();
         match time.nanosecond() {
-            1_000_000_000.. => Err("is a leap second, which a table cannot hold".into()),
+            1_000_000_000.. => Err(LEAP_SECOND.into()),
             nanos if nanos % 1000 != 0 || self.finer_than_nanos => {
                 Err("is finer than a microsecond, and would be cut".into())
             }
@@ -224,10 +251,38 @@ impl Parts {
         }
     }
 
-    /// Returns the microseconds since 1970 of this time of day on `date`, ignoring any offset.
-    fn micros_on(&self, date: NaiveDate) -> Result<i64, ConversionError> {
-        Ok(i64::from(days_since_1970(date)) * 86_400 * MICROS_PER_SECOND + self.micros_of_day()?)
+    /// Returns the microseconds since 1970 of this time of day, on the day that begins at the second
+    /// `day_start`.
+    fn micros_after(&self, day_start: i64) -> Result<i64, ConversionError> {
+        Ok(day_start * MICROS_PER_SECOND + self.micros_of_day()?)
     }
+
+    /// Does the same in nanoseconds.
+    fn nanos_after(&self, day_start: i64) -> Result<i64, ConversionError> {
+        let time = self.time.unwrap_or_default();
+        if i128::from(time.nanosecond()) >= NANOS_PER_SECOND {
+            return Err(LEAP_SECOND.into());
+        }
+        if self.finer_than_nanos {
+            return Err("is finer than a nanosecond, and would be cut".into());
+        }
+
+        let seconds = day_start + i64::from(time.num_seconds_from_midnight());
+        nanos_in_range(i128::from(seconds) * NANOS_PER_SECOND + i128::from(time.nanosecond()))
+    }
+}
+
+/// Fails unless a column of nanoseconds since 1970 can hold this many. Engines take the two ends of
+/// 64 bits for infinity, or for no time at all.
+pub fn nanos_in_range(nanos: i128) -> Result<i64, ConversionError> {
+    match i64::try_from(nanos) {
+        Ok(nanos) if nanos.unsigned_abs() < i64::MAX.unsigned_abs() => Ok(nanos),
+        _ => Err("lies outside September 1677 to April 2262, which nanoseconds can reach".into()),
+    }
+}
+
+fn seconds_since_1970(date: NaiveDate) -> i64 {
+    i64::from(days_since_1970(date)) * 86_400
 }
 
 fn days_since_1970(date: NaiveDate) -> i32 {

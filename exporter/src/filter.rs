@@ -69,6 +69,7 @@ pub(crate) fn to_literal(value: &str, kind: ColumnType) -> Result<String, Conver
         |sql_type: &str, text: String| format!("CAST({} AS {sql_type})", string_literal(&text));
     let time =
         |micros: i128| chrono::DateTime::from_timestamp_micros(micros as i64).unwrap_or_default();
+    let exact_time = |nanos: i128| chrono::DateTime::from_timestamp_nanos(nanos as i64).naive_utc();
 
     Ok(match (kind, kind.read(value)?) {
         (_, Cell::Text(text)) => string_literal(text),
@@ -99,6 +100,13 @@ pub(crate) fn to_literal(value: &str, kind: ColumnType) -> Result<String, Conver
         (ColumnType::Timestamptz, Cell::Integer(micros)) => cast(
             "TIMESTAMP(6) WITH TIME ZONE",
             format!("{}+00:00", time(micros).naive_utc()),
+        ),
+        (ColumnType::TimestampNs, Cell::Integer(nanos)) => {
+            cast("TIMESTAMP(9)", exact_time(nanos).to_string())
+        }
+        (ColumnType::TimestamptzNs, Cell::Integer(nanos)) => cast(
+            "TIMESTAMP(9) WITH TIME ZONE",
+            format!("{}+00:00", exact_time(nanos)),
         ),
         (_, Cell::Integer(number)) => number.to_string(),
         (_, Cell::Bytes(_)) => return Err("cannot be compared with bytes".into()),

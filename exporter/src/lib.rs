@@ -40,6 +40,8 @@ mod whole_table;
 
 use std::collections::BTreeMap;
 
+use icelock_base::LazyMap;
+
 pub use catalogue::MetricView;
 pub use document::Document;
 pub use encode::Format;
@@ -72,9 +74,9 @@ pub struct Exporter<'a> {
     pub site: &'a Site,
     pub metrics: &'a Metrics,
     /// The label of each classified column, for each table that a feed fills.
-    pub classified: &'a BTreeMap<TableName, BTreeMap<String, Label>>,
+    pub classified: &'a LazyMap<TableName, BTreeMap<String, Label>>,
     /// The design of each of those tables, and how often a delivery to it is due.
-    pub designs: &'a BTreeMap<TableName, (Design, Option<std::time::Duration>)>,
+    pub designs: &'a LazyMap<TableName, (Design, Option<std::time::Duration>)>,
     pub ledger: &'a Ledger,
     pub lakehouse: &'a Lakehouse,
     pub vault: &'a Vault,

@@ -239,7 +239,8 @@ impl Table {
 
         // The table may have moved since the manifest was written.
         let mut files = Vec::new();
-        for file in parse_live_entries(&manifest, None)? {
+        for mut file in parse_live_entries(&manifest)? {
+            file.added_by = None;
             let base_name = file.uri().rsplit('/').next().unwrap_or_default();
             files.push(file.with_uri(self.uri(&format!("data/{}/{base_name}", staging.folder)))?);
         }

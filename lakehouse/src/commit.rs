@@ -255,6 +255,18 @@ impl Lakehouse {
         name: &TableName,
         read_metadata: impl Fn(&str) -> Result<Option<Vec<u8>>>,
     ) -> Result<Option<Table>> {
+        let table = self.find_in_catalog(name, read_metadata)?;
+        Ok(table.map(|table| Table {
+            index_folder: self.layout.key_indexes(name),
+            ..table
+        }))
+    }
+
+    fn find_in_catalog(
+        &self,
+        name: &TableName,
+        read_metadata: impl Fn(&str) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Option<Table>> {
         let catalog = match &*self.catalog {
             Catalog::Rest(catalog) => return catalog.load(name),
             Catalog::Sql(catalog) => catalog,
@@ -369,6 +381,7 @@ impl Lakehouse {
             after.files.delete([file_name])?;
             return Ok(Attempt::Conflict);
         }
+        after.delete_superseded_metadata(base, written.json.len());
         *self.cache.lock().unwrap_or_else(PoisonError::into_inner) = Some(written);
         Ok(Attempt::Done(after))
     }
@@ -381,9 +394,11 @@ impl Lakehouse {
         versions: &[(Table, Table)],
     ) -> Result<Transacted> {
         let mut file_names = Vec::new();
+        let mut sizes = Vec::new();
         let mut moves = Vec::new();
         for (base, after) in versions {
-            let (_, file_name) = write_metadata_file(base, after)?;
+            let (written, file_name) = write_metadata_file(base, after)?;
+            sizes.push(written.json.len());
             moves.push(Move {
                 table: &base.name,
                 from: base.pointer.as_deref(),
@@ -392,6 +407,9 @@ impl Lakehouse {
             file_names.push(file_name);
         }
         if catalog.swap_all(&moves)? {
+            for ((base, after), size) in versions.iter().zip(sizes) {
+                after.delete_superseded_metadata(base, size);
+            }
             return Ok(Transacted::Committed);
         }
         for ((_, after), file_name) in versions.iter().zip(file_names) {

@@ -1,5 +1,5 @@
-//! Compaction, which rewrites many small files as few, and outdated files as ones that every engine
-//! can read. It proves that no row changed.
+//! Compaction, which rewrites many small files as few, folds delete files into their data files, and
+//! rewrites outdated files as ones that every engine can read. It proves that no row changed.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -35,30 +35,33 @@ impl Table {
     pub fn plan_compaction(&self, small_file_bytes: u64) -> Result<Compaction> {
         let mut small_files_by_partition = HashMap::<_, Vec<StoredFile>>::new();
         let mut small_manifests_by_layout = HashMap::<_, usize>::new();
-        let mut outdated = Vec::new();
+        let mut entries = Vec::new();
         for manifest in self.manifests(self.main())? {
             let files = self.entries(&manifest)?;
             if let Some(first) = files.first()
                 && files.len() < MAX_MANIFEST_ENTRIES
             {
                 *small_manifests_by_layout
-                    .entry(first.layout.key())
+                    .entry((first.is_data(), first.layout.key()))
                     .or_default() += 1;
             }
-            for stored in files {
-                if is_outdated(&stored) {
-                    outdated.push(stored.clone());
-                }
-                if stored.size_in_bytes() < small_file_bytes {
-                    let partition = (
-                        stored.layout.spec.spec_id(),
-                        stored.file.partition().clone(),
-                    );
-                    small_files_by_partition
-                        .entry(partition)
-                        .or_default()
-                        .push(stored);
-                }
+            entries.extend(files);
+        }
+
+        let mut to_rewrite = Vec::new();
+        for stored in self.attach_delete_files(entries) {
+            if needs_rewrite(&stored) {
+                to_rewrite.push(stored.clone());
+            }
+            if stored.size_in_bytes() < small_file_bytes {
+                let partition = (
+                    stored.layout.spec.spec_id(),
+                    stored.file.partition().clone(),
+                );
+                small_files_by_partition
+                    .entry(partition)
+                    .or_default()
+                    .push(stored);
             }
         }
 
@@ -71,10 +74,14 @@ impl Table {
             small_files += candidates.len();
             leave_out_dominant_files(&mut candidates);
             if candidates.len() > 1 {
-                files.extend(candidates.into_iter().filter(|stored| !is_outdated(stored)));
+                files.extend(
+                    candidates
+                        .into_iter()
+                        .filter(|stored| !needs_rewrite(stored)),
+                );
             }
         }
-        files.extend(outdated);
+        files.extend(to_rewrite);
 
         // In this order each delivery's rows stay together, and rising keys keep rising.
         files.sort_by_key(StoredFile::sequence_number);
@@ -172,6 +179,11 @@ fn leave_out_dominant_files(files: &mut Vec<StoredFile>) {
     }
 }
 
+/// Returns whether a file is written again whatever its size.
+fn needs_rewrite(stored: &StoredFile) -> bool {
+    stored.delete_file.is_some() || is_outdated(stored)
+}
+
 /// Returns whether a file may have a delta encoding, or a type that is not as Iceberg specifies.
 /// Only a writer that has neither fault records split offsets, so the manifest gives the answer,
 /// and no footer has to be read.
@@ -183,7 +195,7 @@ fn is_outdated(stored: &StoredFile) -> bool {
     {
         return false;
     }
-    if stored.rows() >= MIN_ROWS_FOR_DELTA_ENCODING {
+    if stored.stored_rows() >= MIN_ROWS_FOR_DELTA_ENCODING {
         return true;
     }
     let fields = stored.layout.schema.field_id_to_fields().values();

@@ -9,13 +9,15 @@ use iceberg::spec::{
 };
 use icelock_base::{Context, Error, Result, text};
 use icelock_contracts::{Column, ColumnType, Contract, DELIVERY_COLUMN, RECORD_COLUMN};
+use icelock_site::Mode;
 use icelock_site::{Feed, FeedTable, PartitionField, TableName};
 use icelock_store::Store;
 use icelock_trust::Label;
 use tokio::runtime::Handle;
 
 use crate::properties::{
-    FORMAT, FORMAT_VERSION, HIGHEST_LABEL, LABEL, WATERMARK_COLUMN, classification_property,
+    FIRST_FORMAT_VERSION, FORMAT, HIGHEST_LABEL, LABEL, PAGE_ROWS, PAGE_ROWS_FOR_UPSERTS,
+    WATERMARK_COLUMN, classification_property,
 };
 use crate::table::location_of;
 use crate::{Table, types};
@@ -30,6 +32,7 @@ pub struct Design {
     pub(crate) schema: Schema,
     pub(crate) spec: PartitionSpec,
     pub(crate) properties: HashMap<String, String>,
+    pub(crate) format_version: FormatVersion,
 }
 
 /// The labels of a table and of its columns.
@@ -54,8 +57,12 @@ impl Design {
     /// Returns a design with only the contract's columns, for rows that are checked and then thrown
     /// away.
     pub fn unpartitioned(contract: &Contract) -> Result<Self> {
-        Self::from_columns(contract.columns.clone())
-            .map_err(|error| error.at(&contract.source.name))
+        let mut design = Self::from_columns(contract.columns.clone())
+            .map_err(|error| error.at(&contract.source.name))?;
+        if nanosecond_column(contract).is_some() {
+            design.format_version = FormatVersion::V3;
+        }
+        Ok(design)
     }
 
     /// Returns the design of one of a feed's tables.
@@ -70,6 +77,7 @@ impl Design {
             .iter()
             .map(|column| with_label_in_description(column, labels));
         let mut design = Self::from_columns(columns.collect())?;
+        design.format_version = format_version(feed, table, contract)?;
         design.add_feed_properties(feed, table, contract, labels)?;
         design.spec = design.build_partition_spec(feed, table, contract)?;
         Ok(design)
@@ -90,9 +98,9 @@ impl Design {
         self.draft(&name, Store::Folder(fs_err::canonicalize(folder)?), runtime)
     }
 
-    /// Returns whether two designs call for the same columns and partitioning.
+    /// Returns whether two designs call for the same columns, partitioning and format.
     pub fn agrees_with(&self, other: &Self) -> bool {
-        self.describe() == other.describe()
+        self.describe() == other.describe() && self.format_version == other.format_version
     }
 
     /// Returns an empty table that is located in `files`, and that no catalog knows.
@@ -102,7 +110,7 @@ impl Design {
             self.spec.clone(),
             SortOrder::unsorted_order(),
             location_of(&files)?,
-            FormatVersion::V2,
+            self.format_version,
             self.properties.clone(),
         );
         let built = builder
@@ -111,7 +119,9 @@ impl Design {
         let table = Table::new(name, built.metadata, files, runtime);
 
         // Some properties name fields by their ids, which are known only now.
-        table.apply(self.evolution(&table)?.updates)
+        let mut updates = self.evolution(&table)?.updates;
+        updates.extend(table.format_update());
+        table.apply(updates)
     }
 
     fn from_columns(columns: Vec<Column>) -> Result<Self> {
@@ -127,7 +137,7 @@ impl Design {
             .or_invalid("cannot lay out the columns")?;
 
         let properties = HashMap::from([
-            (FORMAT.to_owned(), FORMAT_VERSION.to_string()),
+            (FORMAT.to_owned(), FIRST_FORMAT_VERSION.to_string()),
             (
                 "write.parquet.compression-codec".to_owned(),
                 "zstd".to_owned(),
@@ -142,6 +152,7 @@ impl Design {
             schema,
             spec: PartitionSpec::unpartition_spec(),
             properties,
+            format_version: FormatVersion::V2,
         })
     }
 
@@ -162,6 +173,9 @@ impl Design {
         );
         properties.insert("icelock.layer".to_owned(), feed.layer.clone());
 
+        if table.mode == Mode::Upsert {
+            properties.insert(PAGE_ROWS.to_owned(), PAGE_ROWS_FOR_UPSERTS.to_string());
+        }
         for (column, label) in &labels.columns {
             if contract.column(column).is_some() {
                 properties.insert(classification_property(column), label.to_string());
@@ -229,7 +243,8 @@ impl Design {
         to_iceberg_transform(field.transform, kind).ok_or_else(|| {
             Error::invalid(format!("{field} does not apply to a column of type {kind}")).hint(
                 "year, month, day and hour need a date or timestamp, truncate a text or \
-                     an exact number; a UUID or bytes can only be bucketed; floats and nested \
+                     an exact number; a UUID or bytes can only be bucketed; nanoseconds take only a unit of time; \
+                 floats and nested \
                      types cannot partition",
             )
         })
@@ -277,6 +292,34 @@ pub(crate) fn describe_partitioning(schema: &Schema, spec: &PartitionSpec) -> Ve
         });
     }
     descriptions
+}
+
+/// Returns the version of Iceberg's format that a feed chooses for a table. Fails if that cannot
+/// hold the contract's columns.
+fn format_version(feed: &Feed, table: &FeedTable, contract: &Contract) -> Result<FormatVersion> {
+    if table.format_version == 3 {
+        return Ok(FormatVersion::V3);
+    }
+    let Some(column) = nanosecond_column(contract) else {
+        return Ok(FormatVersion::V2);
+    };
+
+    let problem = format!(
+        "{}: {} is a {}, which needs Iceberg's format version 3",
+        column.place, column.name, column.kind
+    );
+    Err(Error::invalid(problem).hint(format!(
+        "set `format_version = 3` for the feed {}, or write the type without `_ns`",
+        feed.name
+    )))
+}
+
+fn nanosecond_column(contract: &Contract) -> Option<&Column> {
+    let mut columns = contract
+        .columns
+        .iter()
+        .flat_map(Column::self_and_descendants);
+    columns.find(|column| column.kind.counts_nanoseconds())
 }
 
 /// Returns the two columns that record where each row came from.
@@ -327,17 +370,20 @@ fn to_iceberg_transform(
     };
     use icelock_site::Transform as Configured;
 
+    let has_day = kind == Date || kind.is_timestamp();
     match (configured, kind) {
         (
             Configured::Identity,
             Boolean | Int | Long | Decimal { .. } | Date | Time | Timestamp | Timestamptz | String,
         ) => Some(Transform::Identity),
-        (Configured::Year, Date | Timestamp | Timestamptz) => Some(Transform::Year),
-        (Configured::Month, Date | Timestamp | Timestamptz) => Some(Transform::Month),
-        (Configured::Day, Date | Timestamp | Timestamptz) => Some(Transform::Day),
-        (Configured::Hour, Timestamp | Timestamptz) => Some(Transform::Hour),
+        (Configured::Year, _) if has_day => Some(Transform::Year),
+        (Configured::Month, _) if has_day => Some(Transform::Month),
+        (Configured::Day, _) if has_day => Some(Transform::Day),
+        (Configured::Hour, _) if kind.is_timestamp() => Some(Transform::Hour),
         (Configured::Bucket(count), kind)
-            if !matches!(kind, Float | Double | Boolean) && !kind.is_nested() =>
+            if !matches!(kind, Float | Double | Boolean)
+                && !kind.is_nested()
+                && !kind.counts_nanoseconds() =>
         {
             Some(Transform::Bucket(count))
         }
@@ -371,7 +417,7 @@ fn watermark_column(
     contract: &Contract,
     labels: &Labels,
 ) -> Result<Option<String>> {
-    use ColumnType::{Date, Decimal, Int, Long, Timestamp, Timestamptz};
+    use ColumnType::{Date, Decimal, Int, Long};
 
     let Some(name) = &table.watermark else {
         return Ok(None);
@@ -380,10 +426,7 @@ fn watermark_column(
         .columns
         .iter()
         .filter(|column| {
-            matches!(
-                column.kind,
-                Int | Long | Decimal { .. } | Date | Timestamp | Timestamptz
-            )
+            matches!(column.kind, Int | Long | Decimal { .. } | Date) || column.kind.is_timestamp()
         })
         .filter(|column| !labels.columns.contains_key(&column.name))
         .map(|column| column.name.as_str())

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use iceberg::TableUpdate;
+use iceberg::spec::FormatVersion;
 use iceberg::spec::{
     ListType, MapType, NestedField, NestedFieldRef, PartitionField, PrimitiveType, Schema,
     StructType, Type, UnboundPartitionSpec,
@@ -13,7 +14,8 @@ use icelock_contracts::{Column, ColumnType, DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_ledger::Point;
 
 use crate::design::describe_partitioning;
-use crate::properties::{COMMIT, LOG_KEEPER, WATERMARK_VALUES, contract_id_property};
+use crate::properties::{COMMIT, FORMAT, LOG_KEEPER, contract_id_property};
+use crate::watermark::WATERMARK_VALUES;
 use crate::{Design, Table, TableChange, types};
 
 /// The id that stands for the schema or the partition spec that the same commit adds.
@@ -22,8 +24,8 @@ const FIRST_PARTITION_FIELD_ID: i32 = 1000;
 
 /// How a table has to change in order to match a design.
 pub struct Evolution {
-    /// How the columns and the partitioning differ. Descriptions and properties need no review, and
-    /// are not among them.
+    /// How the columns, the partitioning and the format differ. Descriptions and properties need no
+    /// review, and are not among them.
     pub points: Vec<Point>,
     /// The columns that are dropped, by their names in the table.
     pub dropped: Vec<String>,
@@ -67,6 +69,7 @@ impl Design {
                 updates: Vec::new(),
             },
         };
+        planner.plan_format(self.format_version)?;
         let schema = planner.plan_schema(self)?;
         planner.plan_partitioning(self, &schema)?;
         planner.plan_properties();
@@ -93,6 +96,33 @@ impl Evolution {
 }
 
 impl Planner<'_> {
+    /// Plans the upgrade to a later version of Iceberg's format. There is no way back.
+    fn plan_format(&mut self, wanted: FormatVersion) -> Result<()> {
+        let current = self.table.metadata.format_version();
+        if wanted < current {
+            let version = current as u8;
+            let problem =
+                format!("it is in Iceberg's format version {version}, which cannot be lowered");
+            return Err(self
+                .mismatch_error(problem)
+                .hint(format!("set `format_version = {version}` for its feeds")));
+        }
+
+        if wanted > current {
+            self.evolution.points.push(Point::breaking(format!(
+                "upgrade to Iceberg's format version {}, which older engines cannot read; this \
+                 cannot be undone",
+                wanted as u8
+            )));
+            self.evolution
+                .updates
+                .push(TableUpdate::UpgradeFormatVersion {
+                    format_version: wanted,
+                });
+        }
+        Ok(())
+    }
+
     /// Plans the changes of columns, and returns the schema that results.
     fn plan_schema(&mut self, design: &Design) -> Result<Schema> {
         let table = self.table;
@@ -449,6 +479,9 @@ impl Planner<'_> {
     fn plan_properties(&mut self) {
         let table = self.table;
         let mut wanted = std::mem::take(&mut self.properties);
+        if table.is_ours() {
+            wanted.remove(FORMAT);
+        }
 
         let is_stale =
             |name: &String| !wanted.contains_key(name) && !is_independent_of_design(name);
@@ -497,7 +530,7 @@ impl Planner<'_> {
 /// Returns whether a property of ours is set by commits or for the catalog, so that no design has
 /// it.
 fn is_independent_of_design(property: &str) -> bool {
-    property == COMMIT || property == LOG_KEEPER || WATERMARK_VALUES.contains(&property)
+    [COMMIT, FORMAT, LOG_KEEPER].contains(&property) || WATERMARK_VALUES.contains(&property)
 }
 
 /// Returns whether Iceberg can read values that were written as `from` as the wider type `to`.

@@ -3,12 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::Result;
+use icelock_base::text;
 use icelock_ledger::{write_id, write_id_of_file};
 
 use crate::commit::parse_version_number;
 use crate::properties::COMMIT;
 use crate::transaction::commit_note_name;
 use crate::{Table, TableTransaction, needs_repair};
+
+/// Superseded metadata that is smaller than this is left to maintenance.
+const LARGE_METADATA_BYTES: usize = 64 << 10;
 
 /// The name and the size of each file in a table's location.
 ///
@@ -91,6 +95,41 @@ impl Table {
     /// Returns the total size of the table's metadata files.
     pub fn metadata_bytes(&self) -> Result<u64> {
         Ok(self.files.under("metadata").list()?.values().sum())
+    }
+
+    /// Deletes what a commit has made needless, if this version has more than a few `bytes`: the
+    /// versions that have dropped out of the metadata's log since `before`. Each holds every
+    /// snapshot, so they would otherwise grow with the square of a backlog.
+    pub(crate) fn delete_superseded_metadata(&self, before: &Self, bytes: usize) {
+        if bytes < LARGE_METADATA_BYTES {
+            return;
+        }
+
+        let log = self.metadata.metadata_log();
+        let dropped = before.metadata.metadata_log().iter().filter(|entry| {
+            !log.iter()
+                .any(|kept| kept.metadata_file == entry.metadata_file)
+        });
+        let mut names =
+            Vec::from_iter(dropped.map(|entry| self.relative_name(&entry.metadata_file)));
+        // Another engine may have written the log, so it is not trusted to name only old versions.
+        names.retain(|name| {
+            let file = name.strip_prefix("metadata/").unwrap_or_default();
+            text::is_plain_name(file.strip_suffix(".metadata.json").unwrap_or_default())
+                && parse_version_number(name) < before.version_number()
+        });
+        // Maintenance deletes whatever is left.
+        let _ = self.files.delete(names);
+    }
+
+    /// Does the same for the note of a commit that another has followed on the ledger.
+    pub(crate) fn delete_superseded_note(&self, token: &str) {
+        let name = commit_note_name(token);
+        if let Ok(Some(bytes)) = self.files.size(&name)
+            && bytes >= LARGE_METADATA_BYTES as u64
+        {
+            let _ = self.files.delete([name]);
+        }
     }
 
     /// Returns the names of the metadata files that the table needs, other than those that its

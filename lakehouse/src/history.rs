@@ -3,14 +3,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use iceberg::spec::Operation;
 use iceberg::spec::{
     MAIN_BRANCH, ManifestFile, Snapshot, SnapshotLog, SnapshotReference, SnapshotRetention, Summary,
 };
 use icelock_base::{Result, clock};
 use serde::{Deserialize, Serialize};
 
-use crate::manifests::AddedBy;
-use crate::snapshot::{AS_OF, TOTAL_RECORDS, is_staged};
+use crate::manifests::lists_delete_files;
+use crate::snapshot::{AS_OF, is_staged};
+use crate::stored_file::AddedBy;
+use crate::summary::TOTAL_RECORDS;
 use crate::{StoredFile, Table, require_hold_name};
 
 /// A table's snapshots, manifests and references. Data files are named by their index in a list
@@ -51,16 +54,17 @@ pub(crate) struct HistoryManifest {
 pub(crate) enum HistoryScope {
     Complete,
     /// What may leave the site. It has no staged snapshot and, of the tags, only the holds that
-    /// people placed.
+    /// people placed. It has no delete file either: a data file counts as another file with each
+    /// of those.
     ForTransfer,
 }
 
 /// A history as it was read from a table, with the files that it refers to.
 pub(crate) struct HistoryWithFiles {
     pub history: History,
-    /// The data files, in the order of the history's indexes.
+    /// The files that the manifests list, in the order of the history's indexes.
     pub data_files: Vec<StoredFile>,
-    /// The names of the manifest lists and the manifests from which the history was read.
+    /// The names of the manifest lists, manifests and delete files that are written anew from it.
     pub metadata_files: BTreeSet<String>,
 }
 
@@ -68,11 +72,12 @@ pub(crate) struct HistoryWithFiles {
 /// only once.
 struct HistoryReader<'a> {
     table: &'a Table,
+    scope: HistoryScope,
     manifests: Vec<HistoryManifest>,
-    /// The index of each manifest, by its URI.
-    manifest_indexes: HashMap<String, usize>,
+    /// The index of each manifest, by its URI and then those of its data files' delete files.
+    manifest_indexes: HashMap<Vec<String>, usize>,
     data_files: Vec<StoredFile>,
-    /// The index of each data file, by its URI.
+    /// The index of each file, by the URI of its delete file or else its own.
     data_file_indexes: HashMap<String, usize>,
     metadata_files: BTreeSet<String>,
 }
@@ -90,16 +95,16 @@ impl Table {
         }
         originals.sort_by_key(|snapshot| snapshot.sequence_number());
 
-        let mut reader = HistoryReader::new(self);
+        let mut reader = HistoryReader::new(self, scope);
         let mut snapshots = Vec::new();
         for original in originals {
             let mut snapshot = reader.read_snapshot(original)?;
             if scope == HistoryScope::ForTransfer {
                 snapshot.schema = None;
-                snapshot
-                    .summary
-                    .additional_properties
-                    .retain(|name, _| name == TOTAL_RECORDS || name == AS_OF);
+                let summary = &mut snapshot.summary.additional_properties;
+                summary.retain(|name, _| name == AS_OF);
+                let rows = self.describe_snapshot(original).total_rows;
+                summary.extend(rows.map(|rows| (TOTAL_RECORDS.to_owned(), rows.to_string())));
             }
             snapshots.push(snapshot);
         }
@@ -117,9 +122,9 @@ impl Table {
         })
     }
 
-    /// Returns the names of main's manifest list and manifests.
+    /// Returns the names of main's manifest list, manifests and delete files.
     pub(crate) fn metadata_files_of_main(&self) -> Result<BTreeSet<String>> {
-        let mut reader = HistoryReader::new(self);
+        let mut reader = HistoryReader::new(self, HistoryScope::Complete);
         if let Some(main) = self.metadata.current_snapshot() {
             reader.read_snapshot(main)?;
         }
@@ -128,9 +133,10 @@ impl Table {
 }
 
 impl<'a> HistoryReader<'a> {
-    fn new(table: &'a Table) -> Self {
+    fn new(table: &'a Table, scope: HistoryScope) -> Self {
         Self {
             table,
+            scope,
             manifests: Vec::new(),
             manifest_indexes: HashMap::new(),
             data_files: Vec::new(),
@@ -144,49 +150,94 @@ impl<'a> HistoryReader<'a> {
         self.metadata_files
             .insert(table.relative_name(snapshot.manifest_list()));
 
-        let mut manifests = Vec::new();
-        for manifest in table.manifests(Some(snapshot.snapshot_id()))? {
-            self.metadata_files
-                .insert(table.relative_name(&manifest.manifest_path));
-            if !self.manifest_indexes.contains_key(&manifest.manifest_path) {
-                self.read_manifest(&manifest)?;
+        let listed = table.manifests(Some(snapshot.snapshot_id()))?;
+        let mut with_deletes = HashMap::new();
+        if self.scope == HistoryScope::ForTransfer && listed.iter().any(lists_delete_files) {
+            for file in table.live_files(Some(snapshot.snapshot_id()))? {
+                if file.delete_file.is_some() {
+                    with_deletes.insert(file.uri().to_owned(), file);
+                }
             }
-            manifests.push(self.manifest_indexes[&manifest.manifest_path]);
         }
 
+        let mut manifests = Vec::new();
+        for manifest in &listed {
+            self.metadata_files
+                .insert(table.relative_name(&manifest.manifest_path));
+            if self.scope == HistoryScope::Complete || !lists_delete_files(manifest) {
+                manifests.push(self.read_manifest(manifest, &with_deletes)?);
+            }
+        }
+
+        let mut summary = snapshot.summary().clone();
+        // Where a delete file was added, the receiver gets a new data file.
+        if summary.operation == Operation::Delete && !with_deletes.is_empty() {
+            summary.operation = Operation::Overwrite;
+        }
         Ok(HistorySnapshot {
             id: snapshot.snapshot_id(),
             parent: snapshot.parent_snapshot_id(),
             sequence: snapshot.sequence_number(),
             time_ms: snapshot.timestamp_ms(),
             schema: snapshot.schema_id(),
-            summary: snapshot.summary().clone(),
+            summary,
             manifests,
         })
     }
 
-    fn read_manifest(&mut self, manifest: &ManifestFile) -> Result<()> {
+    /// Returns a manifest's index. `with_deletes` has the data files that stand in for some of its
+    /// entries, by their URIs.
+    fn read_manifest(
+        &mut self,
+        manifest: &ManifestFile,
+        with_deletes: &HashMap<String, StoredFile>,
+    ) -> Result<usize> {
+        let mut name = vec![manifest.manifest_path.clone()];
+        if with_deletes.is_empty()
+            && let Some(index) = self.manifest_indexes.get(&name)
+        {
+            return Ok(*index);
+        }
+
+        let mut entries = self.table.entries(manifest)?;
+        for entry in &mut entries {
+            if let Some(file) = with_deletes.get(entry.uri()) {
+                *entry = file.clone();
+                name.extend(file.version().1.map(str::to_owned));
+            }
+        }
+        if let Some(index) = self.manifest_indexes.get(&name) {
+            return Ok(*index);
+        }
+
         let written_by = (manifest.added_snapshot_id, manifest.sequence_number);
+        let mut since = written_by;
         let mut files = Vec::new();
-        for file in self.table.entries(manifest)? {
+        for entry in entries {
+            let newest_part = entry.delete_file.as_deref().unwrap_or(&entry);
+            let added_by = newest_part.added_by.unwrap_or(written_by);
+            if added_by.1 > since.1 {
+                since = added_by;
+            }
+            if !newest_part.is_data() {
+                self.metadata_files
+                    .insert(self.table.file_name(newest_part));
+            }
+
             let next_index = self.data_files.len();
             let index = *self
                 .data_file_indexes
-                .entry(file.uri().to_owned())
+                .entry(newest_part.uri().to_owned())
                 .or_insert(next_index);
-            files.push((index, file.added_by.unwrap_or(written_by)));
+            files.push((index, added_by));
             if index == next_index {
-                self.data_files.push(file);
+                self.data_files.push(entry);
             }
         }
 
-        self.manifest_indexes
-            .insert(manifest.manifest_path.clone(), self.manifests.len());
-        self.manifests.push(HistoryManifest {
-            since: written_by,
-            files,
-        });
-        Ok(())
+        self.manifest_indexes.insert(name, self.manifests.len());
+        self.manifests.push(HistoryManifest { since, files });
+        Ok(self.manifests.len() - 1)
     }
 }
 

@@ -4,160 +4,34 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use iceberg::io::FileIO;
-use iceberg::scan::FileScanTaskDeleteFile;
 use iceberg::spec::{
-    DataContentType, DataFile, DataFileBuilder, DataFileFormat, Manifest, ManifestFile,
-    ManifestList, ManifestListWriter, ManifestWriter, ManifestWriterBuilder, PartitionSpec,
-    SchemaRef, Struct,
+    FormatVersion, Manifest, ManifestContentType, ManifestFile, ManifestList, ManifestListWriter,
+    ManifestWriter, ManifestWriterBuilder, PartitionSpec,
 };
-use icelock_base::{Context, Error, FileDigest, Result};
+use icelock_base::{Context, Digest, Error, FileDigest, Result};
 use icelock_ledger::write_id;
 
-use crate::Table;
+use crate::memo::Memo;
 use crate::snapshot::SnapshotIdentity;
+use crate::stored_file::FileLayout;
+use crate::{StoredFile, Table};
 
 /// The most entries in one manifest. A commit that removes a file writes its whole manifest again,
 /// so none may be huge.
 pub(crate) const MAX_MANIFEST_ENTRIES: usize = 2000;
 
-/// The id and the sequence number of the snapshot that added a file.
-pub(crate) type AddedBy = (i64, i64);
+/// Stands for a snapshot's id or sequence number that an entry leaves out.
+const UNSTATED: i64 = -1;
 
-/// A data file, as a manifest lists it.
-#[derive(Debug, Clone)]
-pub struct StoredFile {
-    pub(crate) file: DataFile,
-    pub(crate) layout: Arc<FileLayout>,
-    /// The snapshot that added the file, or `None` if none has yet.
-    pub(crate) added_by: Option<AddedBy>,
-    /// The delete files that a reader applies. See [`Table::undeleted_rows`].
-    pub(crate) deletes: Vec<FileScanTaskDeleteFile>,
-}
-
-/// The columns and the partitioning under which a file was written. The file's manifests keep them
-/// however the table evolves, because its bounds and its partition values have those types.
-#[derive(Debug)]
-pub(crate) struct FileLayout {
-    pub schema: SchemaRef,
-    pub spec: PartitionSpec,
-}
+/// The entries of the manifests that were parsed, by the digest of each. Parsing one takes far
+/// longer than reading it, and each commit needs much the same ones as the commit before.
+static PARSED: Memo<StoredFile> = Memo::new(20_000);
 
 /// Metadata files that are written and synced, and that no commit knows yet.
 pub(crate) struct DraftFiles<'a> {
     /// The data folder of the piece of work that writes them. Its id goes into their names.
     pub folder: &'a str,
     pub files: Vec<FileDigest>,
-}
-
-impl StoredFile {
-    pub fn rows(&self) -> u64 {
-        self.file.record_count()
-    }
-
-    pub(crate) fn uri(&self) -> &str {
-        self.file.file_path()
-    }
-
-    pub(crate) fn size_in_bytes(&self) -> u64 {
-        self.file.file_size_in_bytes()
-    }
-
-    /// Returns the sequence number of the snapshot that added the file, if one has.
-    pub(crate) fn sequence_number(&self) -> Option<i64> {
-        self.added_by.map(|(_, sequence)| sequence)
-    }
-
-    /// Describes a file that was written under one of the table's schemas, just well enough to read
-    /// it.
-    pub(crate) fn for_reading(
-        table: &Table,
-        name: &str,
-        schema_id: i32,
-        rows: u64,
-        bytes: u64,
-    ) -> Result<Self> {
-        let failed = format!("cannot describe {name}");
-        let Some(schema) = table.metadata.schema_by_id(schema_id) else {
-            return Err(Error::fault(failed));
-        };
-        let file = DataFileBuilder::default()
-            .content(DataContentType::Data)
-            .file_path(table.uri(name))
-            .file_format(DataFileFormat::Parquet)
-            .record_count(rows)
-            .file_size_in_bytes(bytes)
-            .build()
-            .or_fault(failed)?;
-        let unpartitioned = FileLayout {
-            schema: schema.clone(),
-            spec: PartitionSpec::unpartition_spec(),
-        };
-        Ok(Self {
-            file,
-            layout: Arc::new(unpartitioned),
-            added_by: None,
-            deletes: Vec::new(),
-        })
-    }
-
-    /// Returns the file without its statistics and its partition values, which are cell values or
-    /// close to them.
-    pub(crate) fn without_partition(&self) -> Result<Self> {
-        let nulls = std::iter::repeat_n(None, self.file.partition().iter().count()).collect();
-        Ok(Self {
-            file: self.without_statistics(nulls)?,
-            ..self.clone()
-        })
-    }
-
-    /// Returns the same file at another URI, for a table that lies elsewhere.
-    pub(crate) fn with_uri(&self, uri: String) -> Result<Self> {
-        let file = &self.file;
-        let moved = DataFileBuilder::default()
-            .content(file.content_type())
-            .file_path(uri)
-            .file_format(file.file_format())
-            .partition(file.partition().clone())
-            .partition_spec_id(self.layout.spec.spec_id())
-            .record_count(file.record_count())
-            .file_size_in_bytes(file.file_size_in_bytes())
-            .split_offsets(file.split_offsets().map(<[i64]>::to_vec))
-            .column_sizes(file.column_sizes().clone())
-            .value_counts(file.value_counts().clone())
-            .null_value_counts(file.null_value_counts().clone())
-            .nan_value_counts(file.nan_value_counts().clone())
-            .lower_bounds(file.lower_bounds().clone())
-            .upper_bounds(file.upper_bounds().clone())
-            .build()
-            .or_fault("cannot describe a data file")?;
-        Ok(Self {
-            file: moved,
-            ..self.clone()
-        })
-    }
-
-    /// Describes the file with these partition values, and without the bounds and counts of its
-    /// columns.
-    fn without_statistics(&self, partition: Struct) -> Result<DataFile> {
-        DataFileBuilder::default()
-            .content(self.file.content_type())
-            .file_path(self.uri().to_owned())
-            .file_format(self.file.file_format())
-            .partition(partition)
-            .partition_spec_id(self.layout.spec.spec_id())
-            .record_count(self.rows())
-            .file_size_in_bytes(self.size_in_bytes())
-            .build()
-            .or_fault("cannot describe a data file")
-    }
-}
-
-impl FileLayout {
-    /// Returns the ids of the schema and the partition spec, which identify a layout within its
-    /// table.
-    pub fn key(&self) -> (i32, i32) {
-        (self.schema.schema_id(), self.spec.spec_id())
-    }
 }
 
 impl<'a> DraftFiles<'a> {
@@ -175,9 +49,14 @@ impl Table {
         self.relative_name(file.uri())
     }
 
+    /// Returns the names of a data file and of its delete file, if it has one.
+    pub(crate) fn file_names(&self, file: &StoredFile) -> Vec<String> {
+        file.entries().map(|entry| self.file_name(&entry)).collect()
+    }
+
     /// Returns the names of all files that a reader of these snapshots uses: manifest lists,
-    /// manifests and data files. `on_failure` gets the error for each list or manifest that cannot
-    /// be read, and may return `Ok` to go on.
+    /// manifests, data files and delete files. `on_failure` gets the error for each list or
+    /// manifest that cannot be read, and may return `Ok` to go on.
     pub fn reachable_files(
         &self,
         snapshots: impl IntoIterator<Item = i64>,
@@ -209,13 +88,14 @@ impl Table {
         Ok(names)
     }
 
-    /// Returns the data files that a snapshot reads. Without a snapshot there are none.
+    /// Returns the data files that a snapshot reads, each with its delete file. Without a snapshot
+    /// there are none.
     pub fn live_files(&self, snapshot: Option<i64>) -> Result<Vec<StoredFile>> {
         let mut files = Vec::new();
         for manifest in self.manifests(snapshot)? {
             files.extend(self.entries(&manifest)?);
         }
-        Ok(files)
+        Ok(self.attach_delete_files(files))
     }
 
     /// Returns the snapshots, other than the `tainted` ones, whose deleted entries may have the
@@ -259,15 +139,40 @@ impl Table {
             self.metadata.format_version(),
         )
         .or_fault(format_args!("cannot read {location}"))?;
-        Ok(list.entries().to_vec())
+        Ok(list.consume_entries().into_iter().collect())
     }
 
-    /// Reads a manifest, and returns the data files that it does not list as deleted.
+    /// Reads a manifest, and returns the files that it does not list as deleted. A data file comes
+    /// without its delete file, which is in another manifest.
     pub(crate) fn entries(&self, manifest: &ManifestFile) -> Result<Vec<StoredFile>> {
         let avro = self.read_uri(&manifest.manifest_path)?;
-        let inherited = (manifest.added_snapshot_id, manifest.sequence_number);
-        parse_live_entries(&avro, Some(inherited))
-            .map_err(|error| error.at(&manifest.manifest_path))
+        let parsed = PARSED
+            .get_or_compute(Digest::of(&avro), || parse_live_entries(&avro))
+            .map_err(|error| error.at(&manifest.manifest_path))?;
+
+        // What an entry leaves out, it inherits from the manifest.
+        let mut files = parsed.to_vec();
+        let mut next_row_id = manifest.first_row_id.map(u64::cast_signed);
+        for file in &mut files {
+            let (id, sequence) = file.added_by.unwrap_or((UNSTATED, UNSTATED));
+            file.added_by = Some((
+                if id == UNSTATED {
+                    manifest.added_snapshot_id
+                } else {
+                    id
+                },
+                if sequence == UNSTATED {
+                    manifest.sequence_number
+                } else {
+                    sequence
+                },
+            ));
+            if file.first_row_id.is_none() {
+                file.first_row_id = next_row_id;
+                next_row_id = next_row_id.map(|id| id.saturating_add_unsigned(file.stored_rows()));
+            }
+        }
+        Ok(files)
     }
 
     /// Writes as many manifests as a snapshot needs in order to list these files.
@@ -284,7 +189,8 @@ impl Table {
         Ok(manifests)
     }
 
-    /// Writes one manifest that lists these files, which must all have the same layout.
+    /// Writes one manifest that lists these files, which must all have the same layout, and be
+    /// all data files or all delete files.
     pub(crate) fn write_manifest(
         &self,
         draft: &mut DraftFiles<'_>,
@@ -312,11 +218,21 @@ impl Table {
         Ok(manifests)
     }
 
-    /// Writes a snapshot's manifest list, and returns its name and digest.
+    /// Returns the id that the table's next new row gets, or `None` if its format has no row ids.
+    pub(crate) fn next_row_id(&self) -> Option<u64> {
+        if self.metadata.format_version() < FormatVersion::V3 {
+            return None;
+        }
+        Some(self.metadata.next_row_id())
+    }
+
+    /// Writes a snapshot's manifest list, and returns its name and digest. With a `first_row_id`,
+    /// the manifests must have been through [`assign_row_ids`].
     pub(crate) fn write_manifest_list(
         &self,
         draft: &mut DraftFiles<'_>,
         snapshot: SnapshotIdentity,
+        first_row_id: Option<u64>,
         manifests: Vec<ManifestFile>,
     ) -> Result<FileDigest> {
         let SnapshotIdentity {
@@ -328,7 +244,11 @@ impl Table {
         let memory = FileIO::new_with_memory();
         let write = async {
             let output = memory.new_output(self.uri(&name))?;
-            let mut writer = ManifestListWriter::v2(output.writer().await?, id, parent, sequence);
+            let file = output.writer().await?;
+            let mut writer = match first_row_id {
+                Some(_) => ManifestListWriter::v3(file, id, parent, sequence, first_row_id),
+                None => ManifestListWriter::v2(file, id, parent, sequence),
+            };
             writer.add_manifests(manifests.into_iter())?;
             writer.close().await
         };
@@ -385,7 +305,13 @@ impl Table {
             layout.schema.clone(),
             layout.spec.clone(),
         );
-        let mut writer = builder.build_v2_data();
+        let is_version_3 = self.metadata.format_version() >= FormatVersion::V3;
+        let mut writer = match (is_version_3, files.iter().all(StoredFile::is_data)) {
+            (false, true) => builder.build_v2_data(),
+            (false, false) => builder.build_v2_deletes(),
+            (true, true) => builder.build_v3_data(),
+            (true, false) => builder.build_v3_deletes(),
+        };
         for file in files {
             add_entry(&mut writer, file)?;
         }
@@ -410,13 +336,30 @@ impl Table {
     }
 }
 
-/// Parses a manifest, and returns the data files that it does not list as deleted. `inherited` is
-/// the snapshot that wrote the manifest, which stands in where an entry names none. Without it, no
-/// file counts as added by a snapshot.
-pub(crate) fn parse_live_entries(
-    avro: &[u8],
-    inherited: Option<AddedBy>,
-) -> Result<Vec<StoredFile>> {
+/// Gives a range of row ids, from `first` on, to each data manifest that has none. Returns the number
+/// of ids that it gave out.
+pub(crate) fn assign_row_ids<'m>(
+    manifests: impl IntoIterator<Item = &'m mut ManifestFile>,
+    first: u64,
+) -> u64 {
+    let mut assigned = 0;
+    for manifest in manifests {
+        if !lists_delete_files(manifest) && manifest.first_row_id.is_none() {
+            manifest.first_row_id = Some(first + assigned);
+            assigned += manifest.added_rows_count.unwrap_or(0);
+            assigned += manifest.existing_rows_count.unwrap_or(0);
+        }
+    }
+    assigned
+}
+
+pub(crate) fn lists_delete_files(manifest: &ManifestFile) -> bool {
+    manifest.content == ManifestContentType::Deletes
+}
+
+/// Parses a manifest, and returns the files that it does not list as deleted. They have only what
+/// their own entries state.
+pub(crate) fn parse_live_entries(avro: &[u8]) -> Result<Vec<StoredFile>> {
     let manifest = parse_manifest(avro).or_fault("cannot read an Iceberg manifest")?;
     let metadata = manifest.metadata();
     let shared_layout = Arc::new(FileLayout {
@@ -426,17 +369,13 @@ pub(crate) fn parse_live_entries(
 
     let mut files = Vec::new();
     for entry in manifest.entries().iter().filter(|entry| entry.is_alive()) {
-        let adding_snapshot = inherited.map(|(id, sequence)| {
-            (
-                entry.snapshot_id().unwrap_or(id),
-                entry.sequence_number().unwrap_or(sequence),
-            )
-        });
+        let added_by = (
+            entry.snapshot_id().unwrap_or(UNSTATED),
+            entry.sequence_number().unwrap_or(UNSTATED),
+        );
         files.push(StoredFile {
-            file: entry.data_file().clone(),
-            layout: shared_layout.clone(),
-            added_by: adding_snapshot,
-            deletes: Vec::new(),
+            added_by: Some(added_by),
+            ..StoredFile::new(entry.data_file().clone(), shared_layout.clone())
         });
     }
     Ok(files)
@@ -470,10 +409,10 @@ fn parse_manifest(avro: &[u8]) -> iceberg::Result<Manifest> {
 
 /// Lists a file as either added by `snapshot` or existing before it.
 fn add_live_entry(writer: &mut ManifestWriter, stored: &StoredFile, snapshot: i64) -> Result<()> {
-    let file = stored.file.clone();
+    let file = stored.to_entry()?;
     let added = match stored.added_by {
         // A negative sequence number is left out, and readers then take the snapshot's.
-        None => writer.add_file(file, -1),
+        None => writer.add_file(file, UNSTATED),
         Some((id, sequence)) if id == snapshot => writer.add_file(file, sequence),
         Some((id, sequence)) => writer.add_existing_file(file, id, sequence, Some(sequence)),
     };
@@ -481,7 +420,7 @@ fn add_live_entry(writer: &mut ManifestWriter, stored: &StoredFile, snapshot: i6
 }
 
 fn add_deleted_entry(writer: &mut ManifestWriter, stored: &StoredFile) -> Result<()> {
-    let file = stored.without_statistics(stored.file.partition().clone())?;
+    let file = stored.without_statistics()?.to_entry()?;
     let sequence = stored.sequence_number().unwrap_or(0);
     // Despite its name, this method lists a data file as deleted.
     writer
@@ -489,13 +428,13 @@ fn add_deleted_entry(writer: &mut ManifestWriter, stored: &StoredFile) -> Result
         .or_fault("cannot list a data file as deleted")
 }
 
-/// Splits files into the groups that each get a manifest: one for each layout, and more if there
-/// are very many files.
+/// Splits files into the groups that each get a manifest: one for each layout's data files, one for
+/// its delete files, and more if there are very many files.
 fn group_into_manifests(files: &[StoredFile]) -> Vec<Vec<StoredFile>> {
     let mut by_layout = BTreeMap::<_, Vec<StoredFile>>::new();
     for file in files {
         by_layout
-            .entry(file.layout.key())
+            .entry((!file.is_data(), file.layout.key()))
             .or_default()
             .push(file.clone());
     }

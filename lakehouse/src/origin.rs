@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
+use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch, StringArray};
 use arrow::datatypes::DataType;
@@ -15,7 +16,9 @@ use icelock_contracts::DELIVERY_COLUMN;
 use icelock_ledger::Approved;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use roaring::RoaringBitmap;
 
+use crate::manifests::lists_delete_files;
 use crate::snapshot::{AS_OF, effective_time_ms, move_branch};
 use crate::{DataWriter, Edit, RowKey, StoredFile, Table, TableChange, Written};
 
@@ -27,6 +30,7 @@ type RowsByOrigin = BTreeMap<String, u64>;
 #[derive(Default)]
 pub struct OriginCounter {
     by_manifest: HashMap<String, RowsByOrigin>,
+    /// The rows that each data file stores, and those that each delete file removes.
     by_file: HashMap<String, RowsByOrigin>,
     /// If this is set, only the rows with this key are counted.
     key: Option<RowKey>,
@@ -38,19 +42,44 @@ pub struct RowRemover<'a> {
     is_unwanted: &'a dyn Fn(&str) -> bool,
     folder: &'a str,
     scratch: &'a Path,
-    /// The new files that hold the remaining rows of each old file, by the old file's URI.
-    remainders: HashMap<String, Written>,
+    /// What is left of each old file, by the URI of its delete file or else its own.
+    remainders: HashMap<String, Remainder>,
+}
+
+/// The new files that hold the remaining rows of an old file.
+#[derive(Clone)]
+struct Remainder {
+    written: Written,
+    /// The positions of the rows that were left out, among those that were read.
+    dropped: Arc<RoaringBitmap>,
 }
 
 impl OriginCounter {
     /// Returns how many rows of each origin a snapshot has.
     pub fn count_rows(&mut self, table: &Table, snapshot: Option<i64>) -> Result<RowsByOrigin> {
+        if !table.manifests(snapshot)?.iter().any(lists_delete_files) {
+            return self.count_stored_rows(table, snapshot);
+        }
+
         let mut total = RowsByOrigin::new();
-        for manifest in table.manifests(snapshot)? {
+        for file in table.live_files(snapshot)? {
+            add_counts(&mut total, &self.count_live(table, &file)?);
+        }
+        Ok(total)
+    }
+
+    /// Works like [`Self::count_rows`], and also counts the rows that delete files remove.
+    fn count_stored_rows(&mut self, table: &Table, snapshot: Option<i64>) -> Result<RowsByOrigin> {
+        let mut total = RowsByOrigin::new();
+        let manifests = table.manifests(snapshot)?;
+        for manifest in manifests
+            .iter()
+            .filter(|manifest| !lists_delete_files(manifest))
+        {
             if !self.by_manifest.contains_key(&manifest.manifest_path) {
                 let mut counts = RowsByOrigin::new();
-                for file in table.entries(&manifest)? {
-                    add_counts(&mut counts, self.count_file(table, &file)?);
+                for file in table.entries(manifest)? {
+                    add_counts(&mut counts, self.count_stored(table, &file)?);
                 }
                 self.by_manifest
                     .insert(manifest.manifest_path.clone(), counts);
@@ -60,12 +89,30 @@ impl OriginCounter {
         Ok(total)
     }
 
-    fn count_file(&mut self, table: &Table, file: &StoredFile) -> Result<&RowsByOrigin> {
+    fn count_stored(&mut self, table: &Table, file: &StoredFile) -> Result<&RowsByOrigin> {
         if !self.by_file.contains_key(file.uri()) {
-            let counts = count_origins(table, file, self.key.as_ref())?;
+            let counts = count_origins(table, &file.whole(), self.key.as_ref())?;
             self.by_file.insert(file.uri().to_owned(), counts);
         }
         Ok(&self.by_file[file.uri()])
+    }
+
+    fn count_live(&mut self, table: &Table, file: &StoredFile) -> Result<RowsByOrigin> {
+        let mut counts = self.count_stored(table, file)?.clone();
+        let Some(delete_file) = file.delete_file.as_ref().filter(|_| !counts.is_empty()) else {
+            return Ok(counts);
+        };
+
+        if !self.by_file.contains_key(delete_file.uri()) {
+            let deleted = count_origins(table, &table.deleted_rows(file)?, self.key.as_ref())?;
+            self.by_file.insert(delete_file.uri().to_owned(), deleted);
+        }
+        let deleted = &self.by_file[delete_file.uri()];
+        counts.retain(|origin, rows| {
+            *rows = rows.saturating_sub(deleted.get(origin).copied().unwrap_or(0));
+            *rows > 0
+        });
+        Ok(counts)
     }
 }
 
@@ -92,44 +139,28 @@ impl<'a> RowRemover<'a> {
         remover
     }
 
-    /// Returns how many unwanted rows of each origin a snapshot has.
-    pub fn unwanted_by_origin(
-        &mut self,
-        table: &Table,
-        snapshot: Option<i64>,
-    ) -> Result<RowsByOrigin> {
-        let mut counts = self.counter.count_rows(table, snapshot)?;
-        counts.retain(|origin, _| (self.is_unwanted)(origin));
-        Ok(counts)
+    /// Returns the origins of the unwanted rows that a snapshot's files store. That includes the
+    /// rows that delete files remove, whose bytes are still there.
+    pub fn stored_origins(&mut self, table: &Table, snapshot: i64) -> Result<Vec<String>> {
+        let origins = self
+            .counter
+            .count_stored_rows(table, Some(snapshot))?
+            .into_keys();
+        Ok(origins
+            .filter(|origin| (self.is_unwanted)(origin))
+            .collect())
     }
 
-    /// Returns how many unwanted rows a snapshot has.
+    /// Returns how many unwanted rows a reader of a snapshot gets.
     pub fn count_unwanted(&mut self, table: &Table, snapshot: Option<i64>) -> Result<u64> {
-        Ok(self.unwanted_by_origin(table, snapshot)?.values().sum())
+        let counts = self.counter.count_rows(table, snapshot)?;
+        Ok(self.sum_unwanted(&counts))
     }
 
     /// Returns the edit that takes the unwanted rows out of a snapshot. A file with other rows too
     /// is written again.
     pub fn prepare_edit(&mut self, table: &Table, snapshot: Option<i64>) -> Result<Edit> {
-        let mut edit = Edit::default();
-        for file in table.live_files(snapshot)? {
-            let counts = self.counter.count_file(table, &file)?;
-            let unwanted = counts
-                .iter()
-                .filter(|(origin, _)| (self.is_unwanted)(origin));
-            let unwanted_rows: u64 = unwanted.map(|(_, rows)| rows).sum();
-            if unwanted_rows == 0 {
-                continue;
-            }
-
-            if unwanted_rows == file.rows() {
-                edit.removed.push(file);
-            } else {
-                let remainder = self.write_remainder(table, &file)?;
-                edit.replace_files(table, std::slice::from_ref(&file), remainder);
-            }
-        }
-        Ok(edit)
+        self.prepare(table, snapshot, Edit::default())
     }
 
     /// Returns the change that replaces each of these snapshots by one without the unwanted rows,
@@ -149,10 +180,11 @@ impl<'a> RowRemover<'a> {
         let mut change = TableChange::default();
         let mut replaced = Vec::new();
         for old in in_order {
-            let edit = Edit {
+            let purge = Edit {
                 is_purge: true,
-                ..self.prepare_edit(&table, Some(old))?
+                ..Edit::default()
             };
+            let edit = self.prepare(&table, Some(old), purge)?;
             let (replacement, new) = table.replace_snapshot(old, self.folder, &edit)?;
             table = table.apply(replacement.updates.clone())?;
             change = change.and(replacement);
@@ -164,22 +196,119 @@ impl<'a> RowRemover<'a> {
         Ok((change.allow_moving_main(), replaced))
     }
 
-    /// Returns new files with the rows of `file` that stay. They are written only the first time.
-    fn write_remainder(&mut self, table: &Table, file: &StoredFile) -> Result<Written> {
-        if !self.remainders.contains_key(file.uri()) {
-            let mut writer = DataWriter::rewriting(table, self.folder, self.scratch)?;
-            let is_unwanted = |origin: Option<&str>| origin.is_some_and(self.is_unwanted);
-            writer.copy(file, |batch, _, _| {
-                let unwanted = match &self.counter.key {
-                    Some(key) => key.is_in(table, batch)?,
-                    None => origin_column(batch)?.iter().map(is_unwanted).collect(),
-                };
-                Ok(!&unwanted)
-            })?;
-            self.remainders
-                .insert(file.uri().to_owned(), writer.finish_rewrite()?);
+    /// Fills in an empty edit. A purge also rewrites a file whose unwanted rows are all deleted.
+    fn prepare(&mut self, table: &Table, snapshot: Option<i64>, mut edit: Edit) -> Result<Edit> {
+        for file in table.live_files(snapshot)? {
+            let live = self.counter.count_live(table, &file)?;
+            let stored = self.counter.count_stored(table, &file)?.clone();
+            if self.sum_unwanted(if edit.is_purge { &stored } else { &live }) == 0 {
+                continue;
+            }
+
+            if self.sum_unwanted(&live) == file.rows() {
+                edit.removed.push(file);
+            } else {
+                let remainder = self.remainder_of(table, &file, edit.is_purge)?;
+                edit.replace_files(table, std::slice::from_ref(&file), remainder.written);
+            }
         }
-        Ok(self.remainders[file.uri()].clone())
+        Ok(edit)
+    }
+
+    fn sum_unwanted(&self, counts: &RowsByOrigin) -> u64 {
+        let unwanted = counts
+            .iter()
+            .filter(|(origin, _)| (self.is_unwanted)(origin));
+        unwanted.map(|(_, rows)| rows).sum()
+    }
+
+    /// Returns new files with the rows of `file` that stay. They are written only the first time.
+    ///
+    /// A purge meets one data file in many snapshots, with another delete file in each. With
+    /// `shares_data`, those get one copy of the data, and a delete file each.
+    fn remainder_of(
+        &mut self,
+        table: &Table,
+        file: &StoredFile,
+        shares_data: bool,
+    ) -> Result<Remainder> {
+        let (data_uri, deletes_uri) = file.version();
+        let name = deletes_uri.unwrap_or(data_uri);
+        if let Some(known) = self.remainders.get(name) {
+            return Ok(known.clone());
+        }
+
+        let mut shared = None;
+        if shares_data && deletes_uri.is_some() {
+            let of_data = self.remainder_of(table, &file.whole(), false)?;
+            shared = self.carry_deletes_over(table, file, of_data)?;
+        }
+        let remainder = match shared {
+            Some(remainder) => remainder,
+            None => self.copy_remaining_rows(table, file)?,
+        };
+        self.remainders.insert(name.to_owned(), remainder.clone());
+        Ok(remainder)
+    }
+
+    fn copy_remaining_rows(&self, table: &Table, file: &StoredFile) -> Result<Remainder> {
+        let mut writer = DataWriter::rewriting(table, self.folder, self.scratch)?;
+        let is_unwanted = |origin: Option<&str>| origin.is_some_and(self.is_unwanted);
+        let mut dropped = RoaringBitmap::new();
+        let mut rows_read = 0;
+
+        writer.copy(file, |batch| {
+            let unwanted = match &self.counter.key {
+                Some(key) => key.is_in(table, batch)?,
+                None => origin_column(batch)?.iter().map(is_unwanted).collect(),
+            };
+            dropped.extend(unwanted.set_indices_u32().map(|row| rows_read + row));
+            rows_read += batch.num_rows() as u32;
+            Ok(!&unwanted)
+        })?;
+        Ok(Remainder {
+            written: writer.finish_rewrite()?,
+            dropped: Arc::new(dropped),
+        })
+    }
+
+    /// Gives the copy of a data file new delete files, for the rows that the original's removed.
+    /// Returns `None` if the copy is in several partitions, so that its rows have changed places.
+    fn carry_deletes_over(
+        &self,
+        table: &Table,
+        original: &StoredFile,
+        mut copy: Remainder,
+    ) -> Result<Option<Remainder>> {
+        let parts = std::mem::take(&mut copy.written.files);
+        if !parts.is_sorted_by(|a, b| a.file.partition() == b.file.partition()) {
+            return Ok(None);
+        }
+
+        let still_stored = table.deleted_positions(original)? - &*copy.dropped;
+        let moved = still_stored
+            .iter()
+            .map(|position| position - copy.dropped.rank(position) as u32);
+        let deleted: RoaringBitmap = moved.collect();
+
+        let mut start = 0;
+        for part in parts {
+            let end = start + part.stored_rows() as u32;
+            let own: RoaringBitmap = deleted
+                .range(start..end)
+                .map(|position| position - start)
+                .collect();
+            start = end;
+
+            if own.is_empty() {
+                copy.written.files.push(part);
+            } else {
+                let (part, digest) = table.write_delete_file(&part, &own, self.folder)?;
+                copy.written.files.push(part);
+                copy.written.digests.push(digest);
+            }
+        }
+        Ok(Some(copy))
     }
 }
 

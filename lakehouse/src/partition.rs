@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, TimeUnit};
 use chrono::{Datelike, NaiveDate};
 use iceberg::spec::{Literal, PrimitiveLiteral, PrimitiveType, Struct, Transform};
 use iceberg::transform::create_transform_function;
@@ -14,7 +14,7 @@ use icelock_contracts::{Cell, each_cell};
 
 use crate::Table;
 
-const HOUR_IN_MICROS: i128 = 3_600_000_000;
+const DAY_IN_MICROS: i128 = 86_400_000_000;
 
 /// Divides batches of rows among a table's partitions.
 pub struct Partitioner {
@@ -92,9 +92,13 @@ impl Partitioner {
             .collect::<Result<_>>()?;
         let mut keys = vec![Key::Null; batch.num_rows() * width];
         for (position, (field, source)) in self.fields.iter().zip(&sources).enumerate() {
-            let is_date = *source.data_type() == DataType::Date32;
+            let units_per_day = match source.data_type() {
+                DataType::Date32 => 1,
+                DataType::Timestamp(TimeUnit::Nanosecond, _) => DAY_IN_MICROS * 1000,
+                _ => DAY_IN_MICROS,
+            };
             each_cell(source, |row, cell| {
-                keys[row * width + position] = field.key(cell, is_date)
+                keys[row * width + position] = field.key(cell, units_per_day)
             })?;
         }
 
@@ -154,16 +158,9 @@ impl PartitionField {
         }
     }
 
-    /// Applies the transform to one value. A date counts days since 1970, and a timestamp counts
-    /// microseconds.
-    fn key<'a>(&self, cell: Cell<'a>, is_date: bool) -> Key<'a> {
-        let day = |value: i128| {
-            if is_date {
-                value
-            } else {
-                value.div_euclid(24 * HOUR_IN_MICROS)
-            }
-        };
+    /// Applies the transform to one value. A date or a timestamp counts some unit since 1970.
+    fn key<'a>(&self, cell: Cell<'a>, units_per_day: i128) -> Key<'a> {
+        let day = |value: i128| value.div_euclid(units_per_day);
         let date = |value| NaiveDate::from_epoch_days(day(value) as i32).unwrap_or_default();
 
         match (self.transform, cell) {
@@ -176,7 +173,7 @@ impl PartitionField {
             }
             (Transform::Day, Cell::Integer(value)) => Key::Integer(day(value)),
             (Transform::Hour, Cell::Integer(value)) => {
-                Key::Integer(value.div_euclid(HOUR_IN_MICROS))
+                Key::Integer(value.div_euclid(units_per_day / 24))
             }
             (Transform::Truncate(width), Cell::Integer(value)) => {
                 Key::Integer(value - value.rem_euclid(width.into()))

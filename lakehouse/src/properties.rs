@@ -1,21 +1,24 @@
 //! The properties that icelock keeps in a table's metadata, where other tools can read them too.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Decimal128Array, Int32Array, Int64Array};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
 use iceberg::TableUpdate;
-use iceberg::arrow::type_to_arrow_type;
-use iceberg::spec::{Datum, NestedField, Operation, PrimitiveLiteral};
-use icelock_base::{Context, Digest, Result};
-use icelock_contracts::{Column, show_cell};
+use iceberg::spec::FormatVersion;
+use icelock_base::Digest;
+use icelock_contracts::Column;
 
+use crate::summary::Totals;
 use crate::{Labels, Table, TableChange};
 
-/// The version of icelock's conventions for a table, which the property [`FORMAT`] holds.
-pub(crate) const FORMAT_VERSION: i64 = 1;
+/// The newest version of icelock's conventions for a table, which the property [`FORMAT`] holds.
+/// A table has it once it has had a delete file, or is in Iceberg's format version 3.
+pub(crate) const FORMAT_VERSION: i64 = 2;
+pub(crate) const FIRST_FORMAT_VERSION: i64 = 1;
+/// Iceberg's own property for the most rows in a Parquet page, and its default.
+pub(crate) const PAGE_ROWS: &str = "write.parquet.page-row-limit";
+const DEFAULT_PAGE_ROWS: usize = 20_000;
+/// An upsert reads each row that it replaces, and with it a page of every column.
+pub(crate) const PAGE_ROWS_FOR_UPSERTS: usize = 2048;
 pub(crate) const FORMAT: &str = "icelock.format-version";
 /// The property that holds the token of the table's last recorded commit.
 pub(crate) const COMMIT: &str = "icelock.commit";
@@ -28,14 +31,6 @@ const CLASSIFICATION_PREFIX: &str = "icelock.classification.";
 const CONTRACT_ID_PREFIX: &str = "icelock.field.";
 
 pub(crate) const WATERMARK_COLUMN: &str = "icelock.watermark.column";
-/// The property that holds the watermark column's lowest value, as text.
-const WATERMARK_LOW: &str = "icelock.watermark.low";
-/// The property that holds the watermark column's highest value, as text.
-const WATERMARK_HIGH: &str = "icelock.watermark.high";
-/// The property that holds both values as the integers that are stored. The next append goes on
-/// from these.
-const WATERMARK_STORED: &str = "icelock.watermark.stored";
-pub(crate) const WATERMARK_VALUES: [&str; 3] = [WATERMARK_LOW, WATERMARK_HIGH, WATERMARK_STORED];
 
 /// Returns the name of the property that holds a classified column's label.
 pub(crate) fn classification_property(column: &str) -> String {
@@ -113,6 +108,31 @@ impl Table {
         ]))
     }
 
+    /// Returns the update that raises the table's [`FORMAT`], if the table has come to need that.
+    pub(crate) fn format_update(&self) -> Option<TableUpdate> {
+        let totals = self
+            .metadata
+            .current_snapshot()
+            .and_then(|main| Totals::stated_by(main));
+        let needs_newest = self.metadata.format_version() >= FormatVersion::V3
+            || totals.is_some_and(|totals| totals.delete_files > 0);
+        let newest = FORMAT_VERSION.to_string();
+        if !needs_newest || self.property(FORMAT) == Some(&newest) {
+            return None;
+        }
+        Some(TableUpdate::SetProperties {
+            updates: [(FORMAT.to_owned(), newest)].into(),
+        })
+    }
+
+    /// Returns the most rows that a page of a new data file gets.
+    pub(crate) fn page_rows(&self) -> usize {
+        let stated = self.property(PAGE_ROWS).and_then(|rows| rows.parse().ok());
+        stated
+            .unwrap_or(DEFAULT_PAGE_ROWS)
+            .clamp(256, DEFAULT_PAGE_ROWS)
+    }
+
     pub(crate) fn property(&self, name: &str) -> Option<&str> {
         self.metadata.properties().get(name).map(String::as_str)
     }
@@ -166,91 +186,6 @@ impl Table {
         labels
     }
 
-    /// Returns the updates that bring the watermark's values up to date, from the bounds of main's
-    /// files. `before` is the table before this commit.
-    pub(crate) fn watermark_updates(&self, before: &Self) -> Result<Vec<TableUpdate>> {
-        let is_same_column = self.property(WATERMARK_COLUMN) == before.property(WATERMARK_COLUMN);
-        if is_same_column && self.main() == before.main() {
-            return Ok(Vec::new());
-        }
-
-        let columns = self.metadata.current_schema().as_struct();
-        let Some(field) = self
-            .property(WATERMARK_COLUMN)
-            .and_then(|name| columns.field_by_name(name))
-        else {
-            return Ok(self.watermark_removal());
-        };
-        let Some(main) = self.metadata.current_snapshot() else {
-            return Ok(self.watermark_removal());
-        };
-
-        // After an append, only the new manifests have to be read.
-        let is_append = is_same_column
-            && main.summary().operation == Operation::Append
-            && main
-                .parent_snapshot_id()
-                .is_some_and(|parent| Some(parent) == before.main());
-        let mut bounds: Vec<i128> = if is_append {
-            before.stored_watermark()
-        } else {
-            Vec::new()
-        };
-        for manifest in self.manifests(self.main())? {
-            if is_append && manifest.added_snapshot_id != main.snapshot_id() {
-                continue;
-            }
-            for stored in self.entries(&manifest)? {
-                bounds.extend(
-                    stored
-                        .file
-                        .lower_bounds()
-                        .get(&field.id)
-                        .and_then(bound_as_integer),
-                );
-                bounds.extend(
-                    stored
-                        .file
-                        .upper_bounds()
-                        .get(&field.id)
-                        .and_then(bound_as_integer),
-                );
-            }
-        }
-
-        let Some(&low) = bounds.iter().min() else {
-            return Ok(self.watermark_removal());
-        };
-        let high = bounds.iter().copied().fold(low, i128::max);
-        let updates = HashMap::from([
-            (WATERMARK_LOW.to_owned(), show_watermark(field, low)?),
-            (WATERMARK_HIGH.to_owned(), show_watermark(field, high)?),
-            (WATERMARK_STORED.to_owned(), format!("{low} {high}")),
-        ]);
-        Ok(vec![TableUpdate::SetProperties { updates }])
-    }
-
-    /// Returns the watermark's lowest and highest value as integers, or nothing if the table has no
-    /// such values.
-    fn stored_watermark(&self) -> Vec<i128> {
-        let stored = self.property(WATERMARK_STORED).unwrap_or_default();
-        stored
-            .split_whitespace()
-            .filter_map(|value| value.parse().ok())
-            .collect()
-    }
-
-    /// Returns the updates that remove the watermark's values.
-    fn watermark_removal(&self) -> Vec<TableUpdate> {
-        // A catalog may refuse to remove what is not there.
-        if self.property(WATERMARK_LOW).is_none() {
-            return Vec::new();
-        }
-        vec![TableUpdate::RemoveProperties {
-            removals: WATERMARK_VALUES.map(str::to_owned).into(),
-        }]
-    }
-
     /// Returns every name that a top-level field has had, including its present one.
     pub(crate) fn all_names_of_field(&self, field_id: i32) -> BTreeSet<String> {
         let versions = self
@@ -259,28 +194,4 @@ impl Table {
             .filter_map(|schema| schema.as_struct().field_by_id(field_id));
         versions.map(|field| field.name.clone()).collect()
     }
-}
-
-fn bound_as_integer(bound: &Datum) -> Option<i128> {
-    match *bound.literal() {
-        PrimitiveLiteral::Int(value) => Some(value.into()),
-        PrimitiveLiteral::Long(value) => Some(value.into()),
-        PrimitiveLiteral::Int128(value) => Some(value),
-        _ => None,
-    }
-}
-
-/// Shows a stored integer as the date, timestamp or number that it means in this field.
-fn show_watermark(field: &NestedField, value: i128) -> Result<String> {
-    let failed = "cannot write a watermark";
-    let data_type = type_to_arrow_type(&field.field_type).or_fault(failed)?;
-    let integer: ArrayRef = match data_type {
-        DataType::Decimal128(..) => {
-            Arc::new(Decimal128Array::from(vec![value]).with_data_type(data_type.clone()))
-        }
-        DataType::Int32 | DataType::Date32 => Arc::new(Int32Array::from(vec![value as i32])),
-        _ => Arc::new(Int64Array::from(vec![value as i64])),
-    };
-    let typed = cast(&integer, &data_type).or_fault(failed)?;
-    Ok(show_cell(&typed, 0)?.unwrap_or_default())
 }

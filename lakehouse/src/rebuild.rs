@@ -9,9 +9,11 @@ use icelock_base::{Digest, Error, FileDigest, Result};
 use icelock_columns::{Tally, row_hashes};
 use serde_json::{Value, json};
 
+use crate::manifests::lists_delete_files;
 use crate::properties::classification_property;
 use crate::row_ids::RowIds;
-use crate::snapshot::{AS_OF, SnapshotIdentity, TOTAL_RECORDS, effective_time_ms};
+use crate::snapshot::{AS_OF, SnapshotIdentity, effective_time_ms, with_row_range};
+use crate::summary::Totals;
 use crate::table::LayoutIds;
 use crate::versions::{MissingFiles, snapshot_json};
 use crate::{Edit, StoredFile, Table, TableChange, Written};
@@ -85,12 +87,18 @@ impl<'a> Rebuilder<'a> {
             snapshots.push(snapshot_json(snapshot)?);
         }
 
+        let ranges = self.snapshots.values().filter_map(Snapshot::row_range);
+        let next_row_id = ranges
+            .map(|(first, count)| first + count)
+            .fold(self.empty.metadata.next_row_id(), u64::max);
+
         let table = self.empty.with_metadata_fields([
             ("snapshots", Value::Array(snapshots)),
             ("current-snapshot-id", json!(main)),
             ("current-schema-id", json!(ids.schema)),
             ("default-spec-id", json!(ids.spec)),
             ("properties", json!(properties)),
+            ("next-row-id", json!(next_row_id)),
         ])?;
         Ok(Some(table))
     }
@@ -131,7 +139,8 @@ impl<'a> Rebuilder<'a> {
 
         let mut summary = original.summary().additional_properties.clone();
         let rebuilt_summary = &rebuilt.summary().additional_properties;
-        if summary.get(TOTAL_RECORDS) != rebuilt_summary.get(TOTAL_RECORDS) {
+        let rows_of = |snapshot| Totals::stated_by(snapshot).map(Totals::live_rows);
+        if rows_of(original) != rows_of(&rebuilt) {
             return Ok(());
         }
 
@@ -147,7 +156,8 @@ impl<'a> Rebuilder<'a> {
             rebuilt.manifest_list(),
             summary,
         );
-        self.snapshots.insert(id, snapshot);
+        self.snapshots
+            .insert(id, with_row_range(snapshot, rebuilt.row_range()));
         Ok(())
     }
 
@@ -192,10 +202,8 @@ impl<'a> Rebuilder<'a> {
 
         let mut rows = 0;
         for file in self.absent_files(id)? {
-            if gone
-                .get(&id)
-                .is_some_and(|names| names.contains(&self.recorded.file_name(&file)))
-            {
+            let is_gone = |name: &String| gone.get(&id).is_some_and(|names| names.contains(name));
+            if self.recorded.file_names(&file).iter().any(is_gone) {
                 rows += file.rows();
             }
         }
@@ -251,10 +259,11 @@ impl<'a> Rebuilder<'a> {
         })
     }
 
-    /// Returns a snapshot's data files that are missing or altered. Its metadata must be intact.
+    /// Returns a snapshot's data files that are missing or altered, or whose delete files are. Its
+    /// metadata must be intact.
     fn absent_files(&self, id: i64) -> Result<Vec<StoredFile>> {
         let mut files = self.recorded.live_files(Some(id))?;
-        files.retain(|file| self.is_absent(id, file.uri()));
+        files.retain(|file| self.has_absent_part(id, file));
         Ok(files)
     }
 
@@ -269,10 +278,18 @@ impl<'a> Rebuilder<'a> {
         for manifest in self.recorded.manifests(Some(id))? {
             if !self.is_absent(id, &manifest.manifest_path) {
                 files.extend(self.recorded.entries(&manifest)?);
+            } else if lists_delete_files(&manifest) {
+                // Nothing then shows which of the stored rows the snapshot had.
+                return Ok(Vec::new());
             }
         }
-        files.retain(|file| !self.is_absent(id, file.uri()));
+        let mut files = self.recorded.attach_delete_files(files);
+        files.retain(|file| file.is_data() && !self.has_absent_part(id, file));
         Ok(files)
+    }
+
+    fn has_absent_part(&self, id: i64, file: &StoredFile) -> bool {
+        file.entries().any(|entry| self.is_absent(id, entry.uri()))
     }
 
     fn is_absent(&self, id: i64, uri: &str) -> bool {

@@ -9,10 +9,14 @@ use icelock_site::TableName;
 use serde_json::{Value, json};
 
 use crate::commit::Attempt;
+use crate::deletes::is_delete_file;
+use crate::history::HistoryWithFiles;
 use crate::history::{HistoryManifest, HistoryScope, HistorySnapshot};
-use crate::manifests::{AddedBy, DraftFiles};
+use crate::manifests::{DraftFiles, assign_row_ids};
 use crate::properties::LOG_KEEPER;
-use crate::snapshot::{AS_OF, STAGED, SnapshotIdentity, Totals, summary_counts};
+use crate::snapshot::{AS_OF, STAGED, SnapshotIdentity};
+use crate::stored_file::AddedBy;
+use crate::summary::{Totals, summary_counts};
 use crate::table::location_of;
 use crate::versions::snapshot_json;
 use crate::{
@@ -106,10 +110,10 @@ impl TableTransaction<'_> {
         } else {
             // The site has been restored to another place since the table was staged.
             let source = staged.read_history(HistoryScope::Complete)?;
-            let data_files = staged.files_moved_to(&source.data_files, &self.table)?;
+
             let moved =
                 staged.with_metadata_fields([("location", json!(self.table.location()))])?;
-            moved.write_history(&source.history, &data_files, &new_folder("relocated"))?
+            staged.write_history_at(&source, &moved)?
         };
 
         self.install_once(
@@ -135,9 +139,8 @@ impl TableTransaction<'_> {
         let moved = self
             .table
             .with_metadata_fields([("location", json!(location)), ("metadata-log", json!([]))])?;
-        let data_files = self.table.files_moved_to(&source.data_files, &moved)?;
-        let (mut after, files) =
-            moved.write_history(&source.history, &data_files, &new_folder("relocated"))?;
+
+        let (mut after, files) = self.table.write_history_at(&source, &moved)?;
 
         if !damaged.is_empty() {
             let mut snapshots = Vec::new();
@@ -152,7 +155,12 @@ impl TableTransaction<'_> {
                     .into();
                 snapshots.push(snapshot);
             }
-            after = moved.with_metadata_fields([("snapshots", Value::Array(snapshots))])?;
+            after = after.with_metadata_fields([
+                ("refs", json!(*moved.refs)),
+                ("snapshot-log", json!(moved.metadata.history())),
+                ("current-snapshot-id", json!(moved.main())),
+                ("snapshots", Value::Array(snapshots)),
+            ])?;
         }
 
         let change = TableChange {
@@ -162,10 +170,11 @@ impl TableTransaction<'_> {
         self.install_once(after, change.recorded_as([Entry::new(Event::Relocated)]))
     }
 
-    /// Returns the snapshots whose manifest list or manifests are not as the ledger recorded them.
+    /// Returns the snapshots whose manifest list, manifests or delete files are not as the ledger
+    /// recorded them.
     fn unreadable_snapshots(&self) -> Result<BTreeSet<i64>> {
         let missing = self.table.walk_files(self.table.snapshot_ids(), |name| {
-            let is_usable = name.starts_with("data/")
+            let is_usable = (name.starts_with("data/") && !is_delete_file(name))
                 || self
                     .verify_files(&BTreeSet::from([name.to_owned()]))
                     .is_ok();
@@ -265,18 +274,33 @@ impl Table {
         None
     }
 
-    /// Returns this table's data files under the location of `destination`, in the form that
-    /// `write_history` takes.
-    fn files_moved_to(
+    /// Writes this table's history into the location of `destination`, which has copies of the data
+    /// files. A delete file names its data file by URI, so it is written anew.
+    fn write_history_at(
         &self,
-        files: &[StoredFile],
+        source: &HistoryWithFiles,
         destination: &Self,
-    ) -> Result<Vec<Vec<StoredFile>>> {
+    ) -> Result<(Self, Vec<FileDigest>)> {
+        let folder = new_folder("relocated");
+        let moved_uri = |uri: &str| destination.uri(&self.relative_name(uri));
         let mut moved = Vec::new();
-        for file in files {
-            moved.push(vec![file.with_uri(destination.uri(&self.file_name(file)))?]);
+        let mut delete_files = Vec::new();
+
+        for file in &source.data_files {
+            let Some(data_uri) = file.file.referenced_data_file() else {
+                moved.push(vec![file.with_uri(moved_uri(file.uri()))?]);
+                continue;
+            };
+            let positions = self.read_delete_file(file)?;
+            let (entry, digest) =
+                destination.write_deletes_like(file, &moved_uri(&data_uri), &positions, &folder)?;
+            moved.push(vec![entry]);
+            delete_files.push(digest);
         }
-        Ok(moved)
+
+        let (table, metadata_files) =
+            destination.write_history(&source.history, &moved, &folder)?;
+        Ok((table, [metadata_files, delete_files].concat()))
     }
 
     /// Writes a history's manifests and manifest lists into this table's location. `files` has, for
@@ -296,11 +320,17 @@ impl Table {
             manifests.push(self.write_history_manifest(&mut draft, manifest, files)?);
         }
 
+        let mut next_row_id = self.next_row_id();
         let mut snapshots = Vec::new();
         for snapshot in &history.snapshots {
             let removed = files_removed_by(snapshot, history, files);
             let mut listed = self.write_deletions(&mut draft, snapshot.id, &removed)?;
+            let mut row_range = next_row_id.map(|first| (first, 0));
             for index in &snapshot.manifests {
+                // A manifest keeps the row ids that it got in the first snapshot to list it.
+                if let Some((first, count)) = &mut row_range {
+                    *count += assign_row_ids(&mut manifests[*index], *first + *count);
+                }
                 listed.extend_from_slice(&manifests[*index]);
             }
             let identity = SnapshotIdentity {
@@ -308,8 +338,10 @@ impl Table {
                 parent: snapshot.parent,
                 sequence: snapshot.sequence,
             };
-            let manifest_list = self.write_manifest_list(&mut draft, identity, listed)?;
-            snapshots.push(self.history_snapshot_json(snapshot, &manifest_list));
+            let manifest_list =
+                self.write_manifest_list(&mut draft, identity, next_row_id, listed)?;
+            snapshots.push(self.history_snapshot_json(snapshot, &manifest_list, row_range));
+            next_row_id = row_range.map(|(first, count)| first + count);
         }
 
         let sequences = history.snapshots.iter().map(|snapshot| snapshot.sequence);
@@ -320,6 +352,7 @@ impl Table {
             ("snapshot-log", json!(history.log)),
             ("current-snapshot-id", json!(history.main())),
             ("last-sequence-number", json!(last_sequence)),
+            ("next-row-id", json!(next_row_id)),
         ])?;
         Ok((table, draft.files))
     }
@@ -346,6 +379,7 @@ impl Table {
         &self,
         snapshot: &HistorySnapshot,
         manifest_list: &FileDigest,
+        row_range: Option<(u64, u64)>,
     ) -> Value {
         let mut encoded = json!({
             "snapshot-id": snapshot.id,
@@ -357,6 +391,10 @@ impl Table {
         });
         if let Some(parent) = snapshot.parent {
             encoded["parent-snapshot-id"] = json!(parent);
+        }
+        if let Some((first, count)) = row_range {
+            encoded["first-row-id"] = json!(first);
+            encoded["added-rows"] = json!(count);
         }
         encoded
     }

@@ -8,11 +8,13 @@ use iceberg::spec::{Snapshot, SnapshotReference};
 use icelock_base::{Error, Monitor, Result};
 use icelock_ledger::{Approved, Ledger, write_id_of_file};
 use icelock_site::Lock;
+use icelock_store::durable;
 use serde_json::json;
 
 use crate::catalog::Catalog;
 use crate::commit::{Attempt, missing_table_error};
 use crate::rebuild::renumber_snapshot;
+use crate::snapshot::with_row_range;
 use crate::{Lakehouse, Rebuilt, Table, TableTransaction};
 
 impl Lakehouse {
@@ -47,6 +49,10 @@ impl TableTransaction<'_> {
         rebuilt: Rebuilt,
     ) -> Result<()> {
         self.lakehouse.require_sound_clock()?;
+        // An index may have been built from a file while that was damaged.
+        if let Some(folder) = self.lakehouse.layout.key_indexes(&self.table.name) {
+            durable::remove_folder(&folder)?;
+        }
         let table = rebuilt.table;
         let name = &table.name;
 
@@ -199,10 +205,13 @@ impl Table {
             .last_sequence_number()
             .max(target.metadata.last_sequence_number())
             + 1;
+        let next_row_id = self.next_row_id().max(target.next_row_id());
         let mut added: Vec<Snapshot> = Vec::new();
         let mut updates = Vec::new();
         for (snapshot, sequence) in lost.into_iter().zip(first_sequence..) {
             let renumbered = renumber_snapshot(snapshot, sequence, self.next_time_ms());
+            // A catalog takes no snapshot whose row ids it has given out already.
+            let renumbered = with_row_range(renumbered, next_row_id.map(|first| (first, 0)));
             updates.push(TableUpdate::AddSnapshot {
                 snapshot: renumbered.clone(),
             });

@@ -221,6 +221,14 @@ impl Table {
         let Some(fields) = self.identity_fields() else {
             return Ok(None);
         };
+        // This reads only the deleted rows of a file whose bounds give the identities of all.
+        if file.delete_file.is_some() {
+            let stored = self.row_ids(&file.whole())?;
+            let deleted = self.row_ids(&self.deleted_rows(file)?)?;
+            return Ok(stored
+                .zip(deleted)
+                .map(|(stored, deleted)| stored.difference(&deleted)));
+        }
         if let Some(ids) = row_ids_from_bounds(file, &fields) {
             return Ok(Some(ids));
         }

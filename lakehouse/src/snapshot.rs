@@ -1,7 +1,7 @@
 //! Makes a new snapshot by applying an [`Edit`] to an older one, and describes the snapshots that a
 //! table has.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use chrono::{DateTime, Utc};
 use iceberg::TableUpdate;
@@ -9,8 +9,13 @@ use iceberg::spec::{
     ManifestFile, Operation, Snapshot, SnapshotRef, SnapshotReference, SnapshotRetention, Summary,
 };
 use icelock_base::{Digest, FileDigest, Result};
+use serde_json::json;
 
-use crate::manifests::{DraftFiles, MAX_MANIFEST_ENTRIES};
+use crate::manifests::{DraftFiles, MAX_MANIFEST_ENTRIES, assign_row_ids};
+use crate::summary::{
+    ADDED_RECORDS, TOTAL_DATA_FILES, TOTAL_FILES_SIZE, TOTAL_RECORDS, Totals, summary_counts,
+    summary_number,
+};
 use crate::{StoredFile, Table, Written};
 
 /// The key in a snapshot's summary for the id of the request that made it.
@@ -29,10 +34,9 @@ pub(crate) const AS_OF: &str = "icelock.as-of";
 /// did.
 pub(crate) const ROWS_AS_OF: &str = "icelock.rows-as-of";
 
-pub(crate) const TOTAL_RECORDS: &str = "total-records";
-const TOTAL_DATA_FILES: &str = "total-data-files";
-const TOTAL_FILES_SIZE: &str = "total-files-size";
-const ADDED_RECORDS: &str = "added-records";
+/// With this many manifests that are not full, a published snapshot merges them. Each snapshot's
+/// list names every manifest, so the lists would otherwise grow with the square of their number.
+const MAX_SMALL_MANIFESTS: usize = 50;
 
 /// A snapshot as people see it. Its counts are only what the table's metadata says; the ledger is
 /// the lasting record.
@@ -43,6 +47,7 @@ pub struct SnapshotInfo {
     pub time: DateTime<Utc>,
     pub operation: String,
     pub added_rows: Option<u64>,
+    /// In a table of ours, this leaves out the rows that delete files remove.
     pub total_rows: Option<u64>,
     pub total_files: Option<u64>,
     pub total_bytes: Option<u64>,
@@ -54,7 +59,8 @@ pub struct SnapshotInfo {
     pub record: Digest,
 }
 
-/// How a new snapshot's files differ from those of its parent.
+/// How a new snapshot's files differ from those of its parent. A data file that gets another delete
+/// file is among both the removed and the added ones.
 #[derive(Default, Clone)]
 pub struct Edit {
     pub(crate) added: Vec<StoredFile>,
@@ -88,17 +94,15 @@ pub(crate) struct SnapshotIdentity {
     pub sequence: i64,
 }
 
-/// The size of a set of data files, as a snapshot's summary counts it.
-#[derive(Default, Clone, Copy)]
-pub(crate) struct Totals {
-    rows: u64,
-    files: u64,
-    bytes: u64,
+/// The data files and delete files that a snapshot has and its parent has not, and the reverse.
+struct EntryChanges {
+    added: Vec<StoredFile>,
+    removed: Vec<StoredFile>,
 }
 
 /// What a new snapshot lists, apart from deleted files.
 struct ManifestPlan {
-    /// The data files that go into new manifests.
+    /// The entries that go into new manifests.
     files_to_list: Vec<StoredFile>,
     /// The parent's manifests that are used as they are.
     inherited: Vec<ManifestFile>,
@@ -126,7 +130,7 @@ impl Edit {
     /// Replaces the `old` files by the `new` ones, which were written from their rows.
     pub(crate) fn replace_files(&mut self, table: &Table, old: &[StoredFile], new: Written) {
         self.copied
-            .extend(old.iter().map(|file| table.file_name(file)));
+            .extend(old.iter().flat_map(|file| table.file_names(file)));
         self.removed.extend_from_slice(old);
         self.add_rewritten(new);
     }
@@ -137,29 +141,46 @@ impl Edit {
         self.written.extend(new.digests);
     }
 
-    /// Returns the files to list as deleted.
-    fn deletions(&self) -> Result<Vec<StoredFile>> {
+    /// Returns what the edit does to the entries of manifests.
+    fn entry_changes(&self) -> EntryChanges {
+        let entries_of =
+            |files: &[StoredFile]| Vec::from_iter(files.iter().flat_map(StoredFile::entries));
+        let uris_of = |entries: &[StoredFile]| -> HashSet<String> {
+            entries.iter().map(|entry| entry.uri().to_owned()).collect()
+        };
+
+        let mut added = entries_of(&self.added);
+        let mut removed = entries_of(&self.removed);
+        let staying = &uris_of(&added) & &uris_of(&removed);
+        added.retain(|entry| !staying.contains(entry.uri()));
+        removed.retain(|entry| !staying.contains(entry.uri()));
+        EntryChanges { added, removed }
+    }
+
+    /// Returns the entries to list as deleted.
+    fn deletions(&self, changes: &EntryChanges) -> Result<Vec<StoredFile>> {
         if self.is_compaction {
             // A changelog skips a compaction, so that needs none.
             Ok(Vec::new())
         } else if self.is_purge {
             // The files will be gone, so a changelog fails here, where it would otherwise leave the
             // rows downstream.
-            self.removed
+            changes
+                .removed
                 .iter()
                 .map(StoredFile::without_partition)
                 .collect()
         } else {
-            Ok(self.removed.clone())
+            Ok(changes.removed.clone())
         }
     }
 
-    fn operation(&self) -> Operation {
+    fn operation(&self, changes: &EntryChanges) -> Operation {
         if self.is_compaction {
             Operation::Replace
         } else if self.removed.is_empty() {
             Operation::Append
-        } else if self.added.is_empty() {
+        } else if !changes.added.iter().any(StoredFile::is_data) {
             Operation::Delete
         } else {
             Operation::Overwrite
@@ -216,28 +237,34 @@ impl Table {
     pub(crate) fn describe_snapshot(&self, snapshot: &Snapshot) -> SnapshotInfo {
         let sorted_summary = BTreeMap::from_iter(&snapshot.summary().additional_properties);
         let manifest_list = self.relative_name(snapshot.manifest_list());
-        let record = serde_json::json!([
-            snapshot.snapshot_id(),
-            snapshot.parent_snapshot_id(),
-            snapshot.sequence_number(),
-            snapshot.timestamp_ms(),
-            snapshot.schema_id(),
-            snapshot.summary().operation.as_str(),
-            manifest_list,
-            sorted_summary
-        ]);
+        let mut record = vec![
+            json!(snapshot.snapshot_id()),
+            json!(snapshot.parent_snapshot_id()),
+            json!(snapshot.sequence_number()),
+            json!(snapshot.timestamp_ms()),
+            json!(snapshot.schema_id()),
+            json!(snapshot.summary().operation.as_str()),
+            json!(manifest_list),
+            json!(sorted_summary),
+        ];
+        record.extend(snapshot.row_range().map(|range| json!(range)));
+        let totals = Totals::stated_by(snapshot);
         SnapshotInfo {
             id: snapshot.snapshot_id(),
             parent: snapshot.parent_snapshot_id(),
             time: DateTime::from_timestamp_millis(effective_time_ms(snapshot)).unwrap_or_default(),
             operation: snapshot.summary().operation.as_str().to_owned(),
             added_rows: summary_number(snapshot, ADDED_RECORDS),
-            total_rows: summary_number(snapshot, TOTAL_RECORDS),
+            total_rows: if self.is_ours() {
+                totals.map(Totals::live_rows)
+            } else {
+                summary_number(snapshot, TOTAL_RECORDS)
+            },
             total_files: summary_number(snapshot, TOTAL_DATA_FILES),
             total_bytes: summary_number(snapshot, TOTAL_FILES_SIZE),
             manifest_list,
             is_staged: is_staged_by_icelock(snapshot),
-            record: Digest::of(record.to_string()),
+            record: Digest::of(json!(record).to_string()),
         }
     }
 
@@ -270,20 +297,28 @@ impl Table {
             Some(id) => Some(self.snapshot(id)?),
             None => None,
         };
-        let plan = self.plan_manifests(parent, edit)?;
+        let is_only_staged = properties.iter().any(|(key, _)| *key == STAGED);
+        let changes = edit.entry_changes();
+        let plan = self.plan_manifests(parent, edit, &changes, is_only_staged)?;
 
         let mut draft = DraftFiles::new(folder);
         let mut manifests = self.write_manifests(&mut draft, identity.id, &plan.files_to_list)?;
         // A staged snapshot lists no file as deleted: no changelog reads it, and a purge would have
         // to replace it.
-        let is_only_staged = properties.iter().any(|(key, _)| *key == STAGED);
         if !is_only_staged {
-            manifests.extend(self.write_deletions(&mut draft, identity.id, &edit.deletions()?)?);
+            manifests.extend(self.write_deletions(
+                &mut draft,
+                identity.id,
+                &edit.deletions(&changes)?,
+            )?);
         }
         manifests.extend(plan.inherited);
-        let manifest_list = self.write_manifest_list(&mut draft, identity, manifests)?;
+        let first_row_id = self.next_row_id();
+        let row_range = first_row_id.map(|first| (first, assign_row_ids(&mut manifests, first)));
+        let manifest_list =
+            self.write_manifest_list(&mut draft, identity, first_row_id, manifests)?;
 
-        let summary = self.summarise_edit(parent, edit, properties);
+        let summary = self.summarise_edit(parent, edit, &changes, properties);
         let snapshot = Snapshot::builder()
             .with_snapshot_id(identity.id)
             .with_parent_snapshot_id(identity.parent)
@@ -294,7 +329,7 @@ impl Table {
             .with_schema_id(self.metadata.current_schema_id())
             .build();
         Ok(PreparedSnapshot {
-            snapshot,
+            snapshot: with_row_range(snapshot, row_range),
             manifest_list,
             files: draft.files,
             copied: plan.copied,
@@ -302,10 +337,16 @@ impl Table {
     }
 
     /// Decides which of the parent's manifests are inherited. A manifest is written again if it
-    /// lists a removed file, or if the edit is a compaction and the manifest is not full.
-    fn plan_manifests(&self, parent: Option<&SnapshotRef>, edit: &Edit) -> Result<ManifestPlan> {
+    /// lists a removed file, or if it is not full and such manifests are being merged.
+    fn plan_manifests(
+        &self,
+        parent: Option<&SnapshotRef>,
+        edit: &Edit,
+        changes: &EntryChanges,
+        is_only_staged: bool,
+    ) -> Result<ManifestPlan> {
         let mut plan = ManifestPlan {
-            files_to_list: edit.added.clone(),
+            files_to_list: changes.added.clone(),
             inherited: Vec::new(),
             copied: edit.copied.clone(),
         };
@@ -315,20 +356,25 @@ impl Table {
         plan.copied
             .insert(self.relative_name(parent.manifest_list()));
 
-        let removed: HashSet<&str> = edit.removed.iter().map(StoredFile::uri).collect();
-        let only_appends = removed.is_empty() && !edit.is_compaction;
-        for manifest in self.manifests(Some(parent.snapshot_id()))? {
-            let has_live_files = manifest.has_added_files() || manifest.has_existing_files();
-            if !has_live_files {
-                continue;
-            }
-            if only_appends {
+        let mut manifests = self.manifests(Some(parent.snapshot_id()))?;
+        manifests.retain(|manifest| manifest.has_added_files() || manifest.has_existing_files());
+        let is_small = |manifest: &ManifestFile| count_live_files(manifest) < MAX_MANIFEST_ENTRIES;
+        let has_too_many = manifests
+            .iter()
+            .filter(|manifest| is_small(manifest))
+            .count()
+            >= MAX_SMALL_MANIFESTS;
+        let merges = edit.is_compaction || (has_too_many && !is_only_staged);
+
+        let removed: HashSet<&str> = changes.removed.iter().map(StoredFile::uri).collect();
+        for manifest in manifests {
+            let is_merged = merges && is_small(&manifest);
+            if removed.is_empty() && !is_merged {
                 plan.inherited.push(manifest);
                 continue;
             }
 
             let files = self.entries(&manifest)?;
-            let is_merged = edit.is_compaction && files.len() < MAX_MANIFEST_ENTRIES;
             if is_merged || files.iter().any(|file| removed.contains(file.uri())) {
                 plan.copied
                     .insert(self.relative_name(&manifest.manifest_path));
@@ -349,14 +395,14 @@ impl Table {
         &self,
         parent: Option<&SnapshotRef>,
         edit: &Edit,
+        changes: &EntryChanges,
         properties: &[(&str, String)],
     ) -> Summary {
-        let before = match parent {
-            Some(parent) => Totals::from_summary(parent),
-            None => Totals::default(),
-        };
-        let added = Totals::of(&edit.added);
-        let removed = Totals::of(&edit.removed);
+        let before = parent
+            .and_then(|parent| Totals::stated_by(parent))
+            .unwrap_or_default();
+        let added = Totals::of(&changes.added);
+        let removed = Totals::of(&changes.removed);
         let mut summary = summary_counts(before.after_change(added, removed), added, removed);
 
         for (key, value) in properties {
@@ -369,7 +415,7 @@ impl Table {
             summary.insert(ROWS_AS_OF.to_owned(), time.timestamp_millis().to_string());
         }
         Summary {
-            operation: edit.operation(),
+            operation: edit.operation(changes),
             additional_properties: summary,
         }
     }
@@ -410,76 +456,27 @@ impl PreparedSnapshot {
     }
 }
 
-impl Totals {
-    pub fn of(files: &[StoredFile]) -> Self {
-        let mut totals = Self::default();
-        totals.add_files(files);
-        totals
-    }
-
-    pub fn add_files(&mut self, files: &[StoredFile]) {
-        for file in files {
-            self.rows += file.rows();
-            self.files += 1;
-            self.bytes += file.size_in_bytes();
-        }
-    }
-
-    /// Returns the totals that a snapshot's summary states. One that it does not state counts as 0.
-    fn from_summary(snapshot: &Snapshot) -> Self {
-        Self {
-            rows: summary_number(snapshot, TOTAL_RECORDS).unwrap_or(0),
-            files: summary_number(snapshot, TOTAL_DATA_FILES).unwrap_or(0),
-            bytes: summary_number(snapshot, TOTAL_FILES_SIZE).unwrap_or(0),
-        }
-    }
-
-    fn after_change(self, added: Self, removed: Self) -> Self {
-        Self {
-            rows: self
-                .rows
-                .saturating_add(added.rows)
-                .saturating_sub(removed.rows),
-            files: self
-                .files
-                .saturating_add(added.files)
-                .saturating_sub(removed.files),
-            bytes: self
-                .bytes
-                .saturating_add(added.bytes)
-                .saturating_sub(removed.bytes),
-        }
-    }
+/// Returns a snapshot with the first row id that it gave out and their number, if it has them.
+pub(crate) fn with_row_range(snapshot: Snapshot, range: Option<(u64, u64)>) -> Snapshot {
+    let Some((first_row_id, count)) = range else {
+        return snapshot;
+    };
+    Snapshot::builder()
+        .with_snapshot_id(snapshot.snapshot_id())
+        .with_parent_snapshot_id(snapshot.parent_snapshot_id())
+        .with_sequence_number(snapshot.sequence_number())
+        .with_timestamp_ms(snapshot.timestamp_ms())
+        .with_manifest_list(snapshot.manifest_list())
+        .with_summary(snapshot.summary().clone())
+        .schema_id_opt(snapshot.schema_id())
+        .with_row_range(first_row_id, count)
+        .build()
 }
 
-/// Returns the counts for the summary of a snapshot that has `total` after its change. The iceberg
-/// crate's own collector is not used, because it also spells out each partition's values, which are
-/// cell values.
-pub(crate) fn summary_counts(
-    total: Totals,
-    added: Totals,
-    removed: Totals,
-) -> HashMap<String, String> {
-    let mut counts = vec![
-        ("total-delete-files", 0),
-        ("total-position-deletes", 0),
-        ("total-equality-deletes", 0),
-        (TOTAL_RECORDS, total.rows),
-        (TOTAL_DATA_FILES, total.files),
-        (TOTAL_FILES_SIZE, total.bytes),
-        (ADDED_RECORDS, added.rows),
-        ("added-data-files", added.files),
-        ("added-files-size", added.bytes),
-    ];
-    if removed.files > 0 {
-        counts.push(("deleted-records", removed.rows));
-        counts.push(("deleted-data-files", removed.files));
-        counts.push(("removed-files-size", removed.bytes));
-    }
-    counts
-        .into_iter()
-        .map(|(key, count)| (key.to_owned(), count.to_string()))
-        .collect()
+/// Returns the number of files that a manifest does not list as deleted.
+fn count_live_files(manifest: &ManifestFile) -> usize {
+    let counts = [manifest.added_files_count, manifest.existing_files_count];
+    counts.into_iter().flatten().sum::<u32>() as usize
 }
 
 /// Returns the update that points a branch at a snapshot, creating the branch if need be.
@@ -518,13 +515,4 @@ fn is_staged_by_icelock(snapshot: &Snapshot) -> bool {
 fn new_snapshot_id() -> i64 {
     let (_, random) = uuid::Uuid::new_v4().as_u64_pair();
     (random & ((1 << 53) - 1)).max(1).cast_signed()
-}
-
-fn summary_number(snapshot: &Snapshot, key: &str) -> Option<u64> {
-    snapshot
-        .summary()
-        .additional_properties
-        .get(key)?
-        .parse()
-        .ok()
 }

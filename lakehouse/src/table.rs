@@ -2,7 +2,7 @@
 //! answers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use iceberg::TableUpdate;
@@ -31,6 +31,8 @@ pub struct Table {
     pub files: Store,
     /// The updates by which this version differs from the one that `pointer` names.
     pub(crate) changes: Arc<[TableUpdate]>,
+    /// The folder for the [indexes of its keys](crate::key_index), if it may have any.
+    pub(crate) index_folder: Option<PathBuf>,
     pub(crate) runtime: Handle,
 }
 
@@ -66,19 +68,24 @@ impl Table {
             pointer: None,
             files,
             changes: Arc::default(),
+            index_folder: None,
             runtime: runtime.clone(),
         }
     }
 
     /// Parses another version of the same table.
     pub(crate) fn parse_version(&self, json: &[u8], pointer: Option<String>) -> Result<Self> {
-        Self::parse(
+        let parsed = Self::parse(
             &self.name,
             json,
             pointer,
             |_| Ok(self.files.clone()),
             &self.runtime,
-        )
+        )?;
+        Ok(Self {
+            index_folder: self.index_folder.clone(),
+            ..parsed
+        })
     }
 
     /// Parses a metadata file. `store_for` is given the table's location, and returns where its

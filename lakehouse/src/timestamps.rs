@@ -11,7 +11,7 @@ use icelock_base::{Context, Result};
 use icelock_site::Clock;
 use serde_json::Value;
 
-use crate::snapshot::{AS_OF, ROWS_AS_OF};
+use crate::snapshot::{AS_OF, ROWS_AS_OF, with_row_range};
 use crate::{Lakehouse, Table};
 
 impl Lakehouse {
@@ -56,6 +56,7 @@ impl Table {
                 additional_properties: Default::default(),
             })
             .build();
+        let snapshot = with_row_range(snapshot, self.next_row_id().map(|first| (first, 0)));
         vec![
             TableUpdate::AddSnapshot { snapshot },
             TableUpdate::RemoveSnapshots {

@@ -231,6 +231,7 @@ impl TableTransaction<'_> {
     fn prepare_commit(&self, after: Table, change: TableChange) -> Result<PreparedCommit> {
         let token = random_hex::<16>()?;
         let mut property_updates = after.watermark_updates(&self.table)?;
+        property_updates.extend(after.format_update());
         property_updates.push(TableUpdate::SetProperties {
             updates: [(COMMIT.to_owned(), token.clone())].into(),
         });
@@ -344,7 +345,10 @@ impl TableTransaction<'_> {
             }
             Ok(())
         })?;
-        self.last = Some(*commit);
+        let previous = self.last.replace(*commit);
+        if let Some(previous) = previous {
+            self.table.delete_superseded_note(&previous.token);
+        }
         Ok(())
     }
 }

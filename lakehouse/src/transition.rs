@@ -9,7 +9,9 @@ use icelock_base::{Context, Digest, Error, Result};
 use icelock_site::durable;
 use serde::{Deserialize, Serialize};
 
+use crate::manifests::lists_delete_files;
 use crate::row_ids::RowIds;
+use crate::stored_file::files_missing_from;
 use crate::{StoredFile, Table};
 
 /// The cache's format. It goes into the cache's digest, so that a file of another format is taken
@@ -104,13 +106,12 @@ impl Table {
     /// Compares two snapshots by reading the files in which they differ. Returns `None` if rows
     /// cannot be told apart.
     fn compute_transition(&self, from: Option<i64>, to: i64) -> Result<Option<Transition>> {
-        let mut removed = self.files_in_unshared_manifests(from, Some(to))?;
-        let mut added = self.files_in_unshared_manifests(Some(to), from)?;
+        let old = self.files_in_unshared_manifests(from, Some(to))?;
+        let new = self.files_in_unshared_manifests(Some(to), from)?;
 
         // A file that only moved to another manifest is neither removed nor added.
-        let in_both = &uris_of(&removed) & &uris_of(&added);
-        removed.retain(|file| !in_both.contains(file.uri()));
-        added.retain(|file| !in_both.contains(file.uri()));
+        let removed = files_missing_from(&old, &new);
+        let added = files_missing_from(&new, &old);
 
         let changed_files = [&removed[..], &added[..]].concat();
         let Some(mut removed_ids) = self.row_ids_of_each(&changed_files)? else {
@@ -132,7 +133,7 @@ impl Table {
                     ids,
                     file: self.file_name(stored),
                     schema: stored.layout.schema.schema_id(),
-                    rows: stored.rows(),
+                    rows: stored.stored_rows(),
                     bytes: stored.size_in_bytes(),
                 });
             }
@@ -143,22 +144,29 @@ impl Table {
         }))
     }
 
-    /// Returns a snapshot's files, except those in the manifests that it shares with `other`.
+    /// Returns a snapshot's files, except those in the manifests that it shares with `other`. A
+    /// shared manifest means the same rows only where neither has delete files.
     fn files_in_unshared_manifests(
         &self,
         snapshot: Option<i64>,
         other: Option<i64>,
     ) -> Result<Vec<StoredFile>> {
-        let shared: HashSet<String> = self
-            .manifests(other)?
-            .into_iter()
-            .map(|manifest| manifest.manifest_path)
+        let own = self.manifests(snapshot)?;
+        let others = self.manifests(other)?;
+        if own.iter().chain(&others).any(lists_delete_files) {
+            return self.live_files(snapshot);
+        }
+
+        let shared: HashSet<&String> = others
+            .iter()
+            .map(|manifest| &manifest.manifest_path)
             .collect();
         let mut files = Vec::new();
-        for manifest in self.manifests(snapshot)? {
-            if !shared.contains(&manifest.manifest_path) {
-                files.extend(self.entries(&manifest)?);
-            }
+        for manifest in own
+            .iter()
+            .filter(|manifest| !shared.contains(&manifest.manifest_path))
+        {
+            files.extend(self.entries(manifest)?);
         }
         Ok(files)
     }
@@ -189,10 +197,6 @@ impl Table {
             Ok(ids_by_file.into_iter().collect())
         })
     }
-}
-
-fn uris_of(files: &[StoredFile]) -> HashSet<String> {
-    files.iter().map(|file| file.uri().to_owned()).collect()
 }
 
 fn union(sets: &[RowIds]) -> RowIds {

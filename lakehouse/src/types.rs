@@ -228,6 +228,8 @@ pub fn primitive(kind: ColumnType) -> Option<PrimitiveType> {
         ColumnType::Time => PrimitiveType::Time,
         ColumnType::Timestamp => PrimitiveType::Timestamp,
         ColumnType::Timestamptz => PrimitiveType::Timestamptz,
+        ColumnType::TimestampNs => PrimitiveType::TimestampNs,
+        ColumnType::TimestamptzNs => PrimitiveType::TimestamptzNs,
         ColumnType::String | ColumnType::Json => PrimitiveType::String,
         ColumnType::Uuid => PrimitiveType::Uuid,
         ColumnType::Fixed(length) => PrimitiveType::Fixed(length.into()),

@@ -150,8 +150,12 @@ impl Table {
     ) -> Result<Self> {
         let mut ids = BTreeSet::new();
         let mut last_sequence = self.metadata.last_sequence_number();
+        let mut next_row_id = self.metadata.next_row_id();
         let mut encoded = Vec::new();
         for snapshot in snapshots {
+            if let Some((first, count)) = snapshot.row_range() {
+                next_row_id = next_row_id.max(first + count);
+            }
             ids.insert(snapshot.snapshot_id());
             last_sequence = last_sequence.max(snapshot.sequence_number());
             encoded.push(snapshot_json(snapshot)?);
@@ -174,6 +178,7 @@ impl Table {
 
         let table = self.with_metadata_fields([
             ("last-sequence-number", json!(last_sequence)),
+            ("next-row-id", json!(next_row_id)),
             ("snapshots", Value::Array(encoded)),
             ("current-snapshot-id", json!(main)),
             ("snapshot-log", json!(log)),

@@ -21,10 +21,10 @@ use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::SchemaDescriptor;
 
-use crate::manifests::FileLayout;
 use crate::partition::Partitioner;
 use crate::sink::Sink;
 use crate::sorter::Sorter;
+use crate::stored_file::FileLayout;
 use crate::{StoredFile, Table, deletions, types};
 
 /// A file is closed once it has grown to this size.
@@ -209,19 +209,15 @@ impl<'a> DataWriter<'a> {
         self.write_stored(&selected)
     }
 
-    /// Copies the rows of a file that `choose` selects. It is given each batch, the position of the
-    /// batch's first row in the file, and the batch's length.
+    /// Copies those of a file's rows that `choose` selects in each batch.
     pub(crate) fn copy(
         &mut self,
         file: &StoredFile,
-        choose: impl Fn(&RecordBatch, usize, usize) -> Result<BooleanBuffer>,
+        mut choose: impl FnMut(&RecordBatch) -> Result<BooleanBuffer>,
     ) -> Result<()> {
-        let mut rows_read = 0;
-        self.output.table.read(file, |batch| {
-            let wanted = choose(batch, rows_read, batch.num_rows())?;
-            rows_read += batch.num_rows();
-            self.write_selected(batch, wanted)
-        })
+        self.output
+            .table
+            .read(file, |batch| self.write_selected(batch, choose(batch)?))
     }
 
     /// Finishes a writer from [`Self::rewriting`], which has no limit on partitions.
@@ -274,6 +270,7 @@ impl Output<'_> {
                 rows.to_vec(),
                 self.schema.clone(),
                 self.parquet_schema.clone(),
+                self.table.page_rows(),
             )?)
         } else {
             None
@@ -393,12 +390,9 @@ impl Output<'_> {
             bytes: sink.bytes,
         };
         let data_file = self.describe_file(partition, &file, digest.bytes, footer.row_groups())?;
-        self.written.files.push(StoredFile {
-            deletes: Vec::new(),
-            file: data_file,
-            layout: self.form.clone(),
-            added_by: None,
-        });
+        self.written
+            .files
+            .push(StoredFile::new(data_file, self.form.clone()));
         self.written.digests.push(digest);
         Ok(())
     }

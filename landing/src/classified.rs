@@ -14,6 +14,7 @@ use crate::Feeds;
 
 /// A classification that could not be tied to a column of its table. It applies to every column
 /// that it may mean.
+#[derive(Clone)]
 pub struct UnresolvedClassification {
     label: Label,
     /// The columns that it is known not to mean.
@@ -35,8 +36,8 @@ impl Feeds {
         {
             labels.push(label.to_string());
         }
-        for (its_table, unresolved) in &self.unresolved {
-            if its_table == table && !unresolved.except.contains(column) {
+        for unresolved in self.unresolved.get(table).into_iter().flatten() {
+            if !unresolved.except.contains(column) {
                 labels.push(unresolved.label.to_string());
             }
         }
@@ -58,7 +59,10 @@ impl Feeds {
             except: BTreeSet::new(),
             is_provisional: false,
         };
-        self.unresolved.push((table.clone(), unresolved));
+        self.unresolved
+            .entry(table.clone())
+            .or_default()
+            .push(unresolved);
     }
 
     /// Applies the classifications that contracts have raised. They take effect at once, although a
@@ -95,14 +99,14 @@ impl Feeds {
                     .iter()
                     .map(|column| column.name.clone())
                     .collect();
-                self.unresolved.push((
-                    table,
-                    UnresolvedClassification {
+                self.unresolved
+                    .entry(table)
+                    .or_default()
+                    .push(UnresolvedClassification {
                         label: highest,
                         except,
                         is_provisional: false,
-                    },
-                ));
+                    });
                 continue;
             }
 
@@ -116,7 +120,7 @@ impl Feeds {
                         except: BTreeSet::new(),
                         is_provisional: true,
                     };
-                    self.unresolved.push((table, unresolved));
+                    self.unresolved.entry(table).or_default().push(unresolved);
                 }
             }
         }

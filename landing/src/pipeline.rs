@@ -176,8 +176,18 @@ pub fn publish(landing: &Landing<'_>, request: &Request) -> Result<()> {
     commit(
         landing,
         &approved,
-        transactions.into_iter().zip(stagings).zip(edits),
-    )
+        transactions
+            .into_iter()
+            .zip(stagings)
+            .zip(edits.iter().copied()),
+    )?;
+
+    for (table, edit) in request.tables().zip(edits) {
+        if edit.adds_file_to_index() {
+            landing.index_keys(table);
+        }
+    }
+    Ok(())
 }
 
 /// Publishes a delivery to those of its tables that do not have it yet. Readers may have seen the

@@ -243,6 +243,7 @@ impl Landing<'_> {
             key: &key,
             upsert: import.upsert.as_ref(),
             sender_rows: None,
+            uses_delete_files: self.uses_delete_files(request, &before.name),
         };
         let correction = before.correct(&written, merge, &scratch, self.monitor)?;
         let approved = self.stored_difference(import)?;

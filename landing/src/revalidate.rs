@@ -267,6 +267,7 @@ fn replay(
         key: &key,
         upsert: upsert.as_ref(),
         sender_rows: sender_rows.as_ref(),
+        uses_delete_files: landing.uses_delete_files(request, &table.name),
     };
     let mut correction = table.correct(
         &written,
@@ -445,6 +446,13 @@ impl Landing<'_> {
     ) -> Result<Vec<String>> {
         let contract = contract_for_current_columns(self, table, request, dossier)?;
         Ok(contract.names(&contract.primary_key))
+    }
+
+    /// Returns whether a delivery may give a table delete files. Without its feed, it may not.
+    pub(crate) fn uses_delete_files(&self, request: &Request, table: &TableName) -> bool {
+        let feed = request.feed().and_then(|name| self.site.feeds.get(name));
+        feed.and_then(|feed| feed.table(table))
+            .is_some_and(|settings| settings.uses_delete_files)
     }
 
     /// Returns the version of the contract that the reviewers saw, which may not be today's.

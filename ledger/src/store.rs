@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use fs_err::os::unix::fs::OpenOptionsExt;
+use icelock_base::Digest;
 use icelock_base::{Context, Error, Result};
 use icelock_site::{Layout, Vault, durable};
 pub(crate) use icelock_store::Argument;
@@ -169,6 +170,15 @@ impl Session<'_> {
         Ok(self.secret.get_or_init(|| secret))
     }
 
+    /// Signs the digest of a cached file, so that no one else can put another in its place.
+    pub fn seal_cache(&self, digest: Digest) -> Result<String> {
+        self.seal(&cache_seal_message(digest))
+    }
+
+    pub fn is_valid_cache_seal(&self, digest: Digest, seal: &str) -> bool {
+        self.is_valid_seal(&cache_seal_message(digest), seal)
+    }
+
     /// Signs a message with the site's key, and returns the signature in Base64. Such a signature
     /// is called a seal.
     pub(crate) fn seal(&self, message: &[u8]) -> Result<String> {
@@ -272,4 +282,8 @@ pub(crate) fn damaged(problem: impl std::fmt::Display) -> Error {
 fn no_ledger_error(layout: &Layout) -> Error {
     Error::invalid(format!("this site has no ledger in {}", layout.ledger()))
         .hint("run `icelock init` for a new site, or restore it")
+}
+
+fn cache_seal_message(digest: Digest) -> Vec<u8> {
+    [&b"icelock cache\0"[..], digest.bytes()].concat()
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use icelock_base::{ErrorKind, Monitor, Result};
+use icelock_changes::Purpose;
 use icelock_lakehouse::{Lakehouse, needs_repair};
 use icelock_ledger::{Kind, Ledger};
 use icelock_review::Gate;
@@ -47,7 +48,13 @@ pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
         }
     }
 
-    let gate = Gate::assemble(site, ledger, lakehouse, Monitor::default())?;
+    let gate = Gate::assemble(
+        Purpose::Anything,
+        site,
+        ledger,
+        lakehouse,
+        Monitor::default(),
+    )?;
     gate.check_configuration()?;
     follow_configuration(&gate)?;
     gate.site().share_warehouse()?;

@@ -36,6 +36,11 @@ pub fn maintain(
     let compacted = compact(gate, transaction, is_dry_run)?;
     let (expired, table) = expire(gate, name, keep, is_dry_run)?;
 
+    if !is_dry_run {
+        table.prune_key_indexes()?;
+        gate.landing().index_keys(name);
+    }
+
     let mut held_position = last_held_position(gate, name, &table, &expired.ended_holds)?;
     // A delivery of several tables has one set of originals, which a hold on any of them keeps.
     for sibling in gate
@@ -89,7 +94,8 @@ fn begin_if_ours<'a>(gate: &'a Gate, name: &TableName) -> Result<Option<TableTra
     Ok(transaction)
 }
 
-/// Rewrites the table's small files as fewer, larger ones, and merges its manifests.
+/// Rewrites the table's small files as fewer, larger ones, folds its delete files in, and merges its
+/// manifests.
 fn compact(
     gate: &Writer<'_>,
     mut transaction: TableTransaction<'_>,

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use icelock_base::{Error, Monitor, Result, clock};
+use icelock_changes::Purpose;
 use icelock_changes::{Changer, Configuration};
 use icelock_exporter::Exporter;
 use icelock_lakehouse::Lakehouse;
@@ -39,29 +40,53 @@ pub struct Gate {
 impl Gate {
     /// Opens the site in `folder`. Fails if a restore or a move of the site is unfinished.
     pub fn open(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
+        Self::open_for(Purpose::Anything, folder, runtime, monitor)
+    }
+
+    /// Opens a site only to list its requests, which is quicker if it has many feeds.
+    pub fn open_for_listing(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
+        Self::open_for(Purpose::Listing, folder, runtime, monitor)
+    }
+
+    fn open_for(
+        purpose: Purpose,
+        folder: &Path,
+        runtime: &Handle,
+        monitor: Monitor,
+    ) -> Result<Self> {
         Self::require_restored(folder)?;
         let layout = Layout::find(folder)?;
         layout.require_moved()?;
-        Self::open_unchecked(&layout, runtime, monitor)
+        Self::connect(purpose, &layout, runtime, monitor)
     }
 
     /// Opens a site that may be in the middle of a restore or a move.
     pub fn open_unchecked(layout: &Layout, runtime: &Handle, monitor: Monitor) -> Result<Self> {
+        Self::connect(Purpose::Anything, layout, runtime, monitor)
+    }
+
+    fn connect(
+        purpose: Purpose,
+        layout: &Layout,
+        runtime: &Handle,
+        monitor: Monitor,
+    ) -> Result<Self> {
         let site = Site::load(layout)?;
         let ledger = Ledger::open(layout)?;
         let lakehouse = Lakehouse::open(layout, runtime.clone())?;
-        Self::assemble(site, ledger, lakehouse, monitor)
+        Self::assemble(purpose, site, ledger, lakehouse, monitor)
     }
 
     /// Builds a gate from a ledger and a lakehouse that are already open.
     pub fn assemble(
+        purpose: Purpose,
         site: Site,
         ledger: Ledger,
         lakehouse: Lakehouse,
         monitor: Monitor,
     ) -> Result<Self> {
         let vault = Vault::open(&site.layout)?;
-        let configuration = Configuration::read(site, &ledger, &vault, &lakehouse)?;
+        let configuration = Configuration::read_for(purpose, site, &ledger, &vault, &lakehouse)?;
 
         // Every command tries to close the warehouse of an older site. A command that only reads
         // need not succeed.

@@ -146,7 +146,8 @@ impl Gate {
             .feeds
             .unresolved
             .iter()
-            .any(|(_, unplaced)| unplaced.is_provisional);
+            .flat_map(|(_, unresolved)| unresolved)
+            .any(|unresolved| unresolved.is_provisional);
         has_same_files && self.broken_edit.is_none() && !is_provisional && self.is_current()
     }
 

@@ -225,6 +225,20 @@ impl Layout {
         self.state().join("cache").join(format!("{table}.rows"))
     }
 
+    /// Returns the folder for the indexes of a table's keys, which can be built again. A backup's
+    /// copy has none.
+    pub fn key_indexes(&self, table: &TableName) -> Option<PathBuf> {
+        if self.is_copy {
+            return None;
+        }
+        Some(self.state().join("cache").join(format!("{table}.keys")))
+    }
+
+    /// Returns the folder for compiled scan rules.
+    pub fn compiled_rules(&self) -> PathBuf {
+        self.state().join("cache").join("rules")
+    }
+
     /// Returns the folder for what `icelock move` has left of the embedded site.
     pub fn moved(&self) -> PathBuf {
         self.state().join("moved")

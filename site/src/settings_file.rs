@@ -339,6 +339,8 @@ pub struct Feed {
     pub allow_repeats: bool,
     pub layer: Option<Text>,
     pub watermark: Option<String>,
+    pub format_version: Option<Spanned<i64>>,
+    pub delete_files: Option<bool>,
     #[serde(default)]
     pub partition_by: Vec<Text>,
     pub formats: Option<Vec<FileFormat>>,
@@ -360,6 +362,8 @@ pub struct FeedTable {
     pub partition_by: Vec<Text>,
     pub label_column: Option<String>,
     pub watermark: Option<String>,
+    pub format_version: Option<Spanned<i64>>,
+    pub delete_files: Option<bool>,
     pub delete_when: Option<Text>,
     pub order_by: Option<Text>,
     #[serde(default)]
@@ -463,6 +467,8 @@ impl FeedTable {
             partition_by: Vec::new(),
             label_column: None,
             watermark: None,
+            format_version: None,
+            delete_files: None,
             delete_when: None,
             order_by: None,
             optional: false,

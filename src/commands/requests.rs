@@ -73,7 +73,10 @@ pub fn queue(context: &Context) -> Result<Status> {
 }
 
 pub fn list(context: &Context, query: RequestQuery) -> Result<Status> {
-    let views = context.backend()?.call(&requests::LIST, (), query)?.items;
+    let views = context
+        .backend_for_listing()?
+        .call(&requests::LIST, (), query)?
+        .items;
     context.print(&views, |views| render::requests(views))?;
     if views.is_empty() {
         terminal::note("There are no such requests.");

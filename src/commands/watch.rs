@@ -9,8 +9,8 @@ use std::collections::{HashMap, HashSet};
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use icelock_base::{Context as _, Error, Result};
-use icelock_landing::{Origin, Pass, Watcher};
+use icelock_base::{Context as _, Digest, Error, Result};
+use icelock_landing::{Origin, Pass, Stamp, Watcher};
 use icelock_ledger::RequestId;
 use icelock_ops::health::Meter;
 use icelock_review::{Gate, Viewer};
@@ -26,6 +26,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(40);
 /// beside it.
 const SLOW_PASS: Duration = Duration::from_millis(200);
 const MAX_CONCURRENT_PASSES: usize = 4;
+/// A pass that finds nothing but stray files is not repeated for this long for each of them, unless
+/// something changes.
+const REST_PER_STRAY_FILE: Duration = Duration::from_millis(2);
+const MAX_REST: Duration = Duration::from_secs(60);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 
@@ -52,10 +56,14 @@ pub fn watch_inbox(context: &Context, gate: Gate, meter: &Meter) {
             }
 
             let site = spawner.gate.site();
-            if spawner.watcher.take_event()
-                || scheduler.time_since_activity() >= site.inbox.scan_every
-            {
+            if spawner.watcher.take_event() {
                 scheduler.request_pass();
+            } else if scheduler.time_since_activity() >= site.inbox.scan_every {
+                if spawner.may_rest() {
+                    scheduler.skip_pass();
+                } else {
+                    scheduler.request_pass();
+                }
             }
 
             // One feed's deliveries are checked in order, so more passes than feeds would gain
@@ -110,6 +118,11 @@ impl Scheduler {
         self.is_pass_requested = true;
     }
 
+    /// Waits another `scan_every`, as if a pass had just finished.
+    fn skip_pass(&mut self) {
+        self.last_activity = Instant::now();
+    }
+
     fn time_since_activity(&self) -> Duration {
         self.last_activity.elapsed()
     }
@@ -158,6 +171,15 @@ struct PassSpawner<'a> {
     backoffs: HashMap<RequestId, Backoff>,
     /// The notices of recent passes, which are not logged again while they last.
     logged_notices: HashSet<Notice>,
+    /// The time until which periodic passes are left out, and what the last pass began with.
+    rest: Option<(Instant, Outlook)>,
+}
+
+/// What can be told quickly about the inbox and the configuration.
+#[derive(PartialEq)]
+struct Outlook {
+    folders: Vec<Stamp>,
+    configuration: Digest,
 }
 
 /// The time for which passes skip a request after a fault.
@@ -170,6 +192,7 @@ struct RunningPass<'scope> {
     /// The thread, which hands back its gate with the result.
     thread: ScopedJoinHandle<'scope, (Gate, Result<Pass>)>,
     started_at: Instant,
+    outlook: Outlook,
     /// The notices about the configuration as it was when the pass started.
     configuration_notices: Vec<Notice>,
     /// The requests that the pass skips because of their backoff.
@@ -188,6 +211,21 @@ impl<'a> PassSpawner<'a> {
             spare_gates: Vec::new(),
             backoffs: HashMap::new(),
             logged_notices: HashSet::new(),
+            rest: None,
+        }
+    }
+
+    /// Returns whether a periodic pass would only go through the same stray files again.
+    fn may_rest(&self) -> bool {
+        self.rest
+            .as_ref()
+            .is_some_and(|(until, outlook)| Instant::now() < *until && *outlook == self.outlook())
+    }
+
+    fn outlook(&self) -> Outlook {
+        Outlook {
+            folders: self.watcher.folder_times(),
+            configuration: self.gate.site().digest_on_disk(),
         }
     }
 
@@ -200,7 +238,9 @@ impl<'a> PassSpawner<'a> {
     ) -> Option<RunningPass<'scope>> {
         // The digest is taken before the reload, so that the pass notices any edit that the reload
         // has missed.
-        let configuration = self.gate.site().digest_on_disk();
+        let outlook = self.outlook();
+        let configuration = outlook.configuration;
+        self.rest = None;
         let mut notices = self.follow_configuration();
 
         let gate = match self.gate.clone_for_thread(self.spare_gates.pop()) {
@@ -223,6 +263,7 @@ impl<'a> PassSpawner<'a> {
         Some(RunningPass {
             thread,
             started_at: Instant::now(),
+            outlook,
             configuration_notices: notices,
             skipped,
             is_alone,
@@ -237,6 +278,7 @@ impl<'a> PassSpawner<'a> {
     fn finish_pass(&mut self, running: RunningPass<'_>) -> bool {
         let RunningPass {
             thread,
+            outlook,
             configuration_notices: mut notices,
             skipped,
             is_alone,
@@ -260,6 +302,11 @@ impl<'a> PassSpawner<'a> {
 
         let saw_whole_inbox = is_alone && !pass.is_outdated;
         self.update_backoffs(&pass, &skipped, saw_whole_inbox);
+        if saw_whole_inbox && self.backoffs.is_empty() && pass.found_only_strays() {
+            let strays = u32::try_from(pass.unclaimed.len()).unwrap_or(u32::MAX);
+            let rest = REST_PER_STRAY_FILE.saturating_mul(strays).min(MAX_REST);
+            self.rest = Some((Instant::now() + rest, outlook));
+        }
 
         match self.print_dispositions(&pass) {
             Ok(pass_notices) => notices.extend(pass_notices),

@@ -167,16 +167,18 @@ fn each_stored_format_refuses_a_newer_version() {
             site.edit(
                 &table,
                 "icelock.format-version\":\"1",
-                "icelock.format-version\":\"2",
+                "icelock.format-version\":\"3",
             )
         }),
     ];
     for (file, change) in changes {
         let sound = fs::read(site.path(file)).unwrap();
         change();
-        site.run("table list")
-            .exits(2)
-            .says("has format version 2, and this icelock reads up to version 1");
+        let known = if file == table { 2 } else { 1 };
+        site.run("table list").exits(2).says(&format!(
+            "has format version {}, and this icelock reads up to version {known}",
+            known + 1
+        ));
         site.write(file, sound);
     }
 }

@@ -184,6 +184,47 @@ fn publish() {
     try_deciding(&site, "approve I-2 --key senior --reason fine");
 }
 
+/// Creates a site whose one data file has twenty rows, and stages a correction of one as I-2.
+fn site_with_correction(format_version: u8) -> Site {
+    let site = site_with(0);
+    let settings = format!("[feeds.orders]\nmode = 'upsert'\nformat_version = {format_version}");
+    site.edit("icelock.toml", "[feeds.orders]", &settings);
+    site.publish(&Parcel::new(1, orders(1..=20)));
+    site.put("inbox", &Parcel::new(2, corrected(1)));
+    site
+}
+
+fn corrected(id: u32) -> String {
+    orders(id..=id).trim_end().to_owned() + "corrected\n"
+}
+
+fn count_delete_files(site: &Site) -> usize {
+    let files = site.files("state/warehouse");
+    files
+        .iter()
+        .filter(|name| name.contains("-deletes."))
+        .count()
+}
+
+#[test]
+fn import_with_a_deletion_vector() {
+    let site = site_with_correction(3);
+    let then = || {
+        site.run("ingest").exits(0);
+        assert!(count_delete_files(&site) > 0);
+    };
+    try_each_point(&site, "ingest", then, || {});
+}
+
+#[test]
+fn publish_onto_a_delete_file() {
+    let site = site_with_correction(2);
+    site.run("ingest").exits(0);
+    site.publish(&Parcel::new(3, corrected(2)));
+    assert_eq!(count_delete_files(&site), 2);
+    try_deciding(&site, "approve I-2 --key senior --reason fine");
+}
+
 #[test]
 fn publish_files_to_a_folder() {
     let site = site_with(0);
@@ -292,7 +333,12 @@ fn repair_with_an_approved_delivery_behind_it() {
 
 #[test]
 fn maintenance() {
-    try_each_point(&site_with(2), "table maintain --keep 0s", || {}, || {});
+    let site = site_with_correction(2);
+    site.run("ingest").exits(0);
+    site.json("approve I-2 --key senior --reason fine");
+    assert_eq!(count_delete_files(&site), 1);
+    try_each_point(&site, "table maintain --keep 0s", || {}, || {});
+    assert_eq!(count_delete_files(&site), 0);
 }
 
 #[test]

@@ -22,17 +22,23 @@ for name in ["avro", "httpfs", "iceberg"]:
     connection.load_extension(glob.glob(f"{sys.prefix}/**/{name}.duckdb_extension", recursive=True)[0])
 print(json.dumps(connection.execute(sys.stdin.read()).fetchall()))
 """
-ALL_ROWS = [list(row.values()) for row in rows(0, 12)]
+ALL_ROWS = [list(row.values()) for row in rows(0, 1, "corrected") + rows(1, 23)]
+
+
+@pytest.fixture
+def format_version():
+    return 2
 
 
 @pytest.fixture(params=["embedded", "postgres", "rest"])
-def url(request, site, place):
-    """The table has the ids 0 to 11, a hold on the first six, and a pending delivery."""
+def url(request, site, place, format_version):
+    """The table has the ids 0 to 23, a delete file, a hold on the first twelve, and a pending delivery."""
     {"embedded": lambda site: None, "postgres": place.house, "rest": place.house_with_rest}[request.param](site)
-    site.init().publish(rows(0))
+    site.add_feed("rows", "lake.rows", mode="upsert", format_version=format_version)
+    site.init().publish(rows(0, 12))
     site.as_auditor("table", "hold", "lake.rows", "--name", "inquiry", "--for", "7y")
-    site.publish(rows(6))
-    site.stage(rows(12))
+    site.publish(rows(0, 1, "corrected") + rows(12, 12))
+    site.stage(rows(24))
     return serve(site)
 
 
@@ -54,17 +60,18 @@ def test_pyiceberg_polars_and_sql_read_it_before_and_after_an_erasure(site, url,
         monkeypatch.delenv(name)
     catalog = RestCatalog("icelock", uri=f"{url}/iceberg", token=token(site, url))
     table = catalog.load_table("lake.rows")
-    assert (ids(table), ids(table, "inquiry")) == (list(range(12)), list(range(6)))
+    assert (ids(table), ids(table, "inquiry")) == (list(range(24)), list(range(12)))
+    assert any(task.delete_files for task in table.scan().plan_files())
     assert set(table.refs()) == {"main", "inquiry"}
-    assert sorted(polars.scan_iceberg(table).collect()["id"]) == list(range(12))
+    assert sorted(polars.scan_iceberg(table).collect()["id"]) == list(range(24))
     assert sql(site, "SELECT id, part, value FROM lake.rows ORDER BY id") == ALL_ROWS
     result = site.run("sql", "SELECT count(*) AS n FROM result", "--request", "I-3", "--key", "reviewer1")
-    assert result == [{"n": 18}]
+    assert result == [{"n": 30}]
 
     site.approve(site.as_auditor("erase", "lake.rows", "--where", "id=0")["id"])
     with pytest.raises(OSError, match="ACCESS_DENIED"):
         ids(table)
-    assert ids(catalog.load_table("lake.rows"), "inquiry") == list(range(1, 6))
+    assert ids(catalog.load_table("lake.rows"), "inquiry") == list(range(1, 12))
     site.verify()
 
 
@@ -90,6 +97,7 @@ assert table.scan().to_arrow().num_rows == 6
 
 
 @pytest.mark.trino
+@pytest.mark.parametrize("format_version", [2, 3])
 def test_duckdb_reads_it(site, url):
     programs = CACHE / "duckdb/bin"
     if not (programs / "pip").exists():
@@ -129,7 +137,7 @@ def test_trino_reads_it(site, url, place, server):
     query(f"CREATE CATALOG {place.name} USING iceberg WITH ({listed})")
     assert query("SHOW TABLES FROM lake") == [["rows"]]
     assert query("SELECT id, part, value FROM lake.rows ORDER BY id") == ALL_ROWS
-    assert query("SELECT count(id) FROM lake.rows FOR VERSION AS OF 'inquiry'") == [[6]]
+    assert query("SELECT count(id) FROM lake.rows FOR VERSION AS OF 'inquiry'") == [[12]]
     for refused in ["SELECT * FROM lake.rows FOR VERSION AS OF 'staging_I_3'", "DELETE FROM lake.rows WHERE id = 1"]:
         with pytest.raises(trino.exceptions.TrinoQueryError):
             query(refused)

@@ -18,8 +18,15 @@ from pathlib import Path
 
 from conftest import BINARY, Site
 
-FEEDS = ["first", "second"]
+# The last two correct one row of their first delivery each time, which takes a delete file.
+FEEDS = {
+    "first": "",
+    "second": "",
+    "deletes": 'mode = "upsert"\n',
+    "vectors": 'mode = "upsert"\nformat_version = 3\n',
+}
 COLUMNS = [{"name": "id", "logicalType": "integer", "primaryKey": True}, {"name": "part", "logicalType": "string"}]
+COLUMNS += [{"name": "sequence", "logicalType": "integer"}]
 SETTINGS = """name = "soak"
 labels.levels = ["INTERNAL"]
 people.operator = { key = "keys/operator.pub", roles = ["operator"], clearance = "INTERNAL" }
@@ -31,15 +38,16 @@ table = "lake.{0}"
 label = "INTERNAL"
 signers = ["operator"]
 partition_by = ["part"]
-"""
+{1}"""
 ROWS = 4
+FIRST_ROWS = 2000
 MOST_OPEN = 4
 
 
 class Soak:
     def __init__(self, root, kills, seed):
         self.site, self.wanted, self.seed = Site(root), kills, seed
-        (root / "icelock.toml").write_text(SETTINGS + "".join(map(FEED.format, FEEDS)))
+        (root / "icelock.toml").write_text(SETTINGS + "".join(FEED.format(*feed) for feed in FEEDS.items()))
         contract = {"apiVersion": "v3.1.0", "schema": [{"name": "rows", "properties": COLUMNS}]}
         (root / "contract.yaml").write_text(json.dumps(contract))
         self.site.start(["operator", "reviewer1"])
@@ -49,7 +57,14 @@ class Soak:
         self.lengths = collections.defaultdict(lambda: 0.1)
 
     def verdict(self, feed, sequence):
+        if sequence == 1:
+            return "approve"
         return "reject" if random.Random(f"{self.seed} {feed} {sequence}").random() < 0.25 else "approve"
+
+    def keys(self, feed, sequence):
+        if not FEEDS[feed]:
+            return range(sequence * ROWS, (sequence + 1) * ROWS)
+        return range(FIRST_ROWS) if sequence == 1 else [sequence]
 
     def attack(self, chance, *words):
         """Only a kill that met a living process counts."""
@@ -72,10 +87,13 @@ class Soak:
         requests = self.site.run("list")
         if sum(self.sent.values()) - sum(r["state"] in ("published", "rejected") for r in requests) >= MOST_OPEN:
             return time.sleep(0.1)
-        feed = chance.choice(FEEDS)
+        self.pack(chance.choice(list(FEEDS)))
+
+    def pack(self, feed):
         self.sent[feed] += 1
-        first, path = self.sent[feed] * ROWS, self.site.root / "rows.csv"
-        path.write_text("id,part\n" + "".join(f"{key},{'ab'[key % 2]}\n" for key in range(first, first + ROWS)))
+        sequence, path = self.sent[feed], self.site.root / "rows.csv"
+        lines = (f"{key},{'ab'[key % 2]},{sequence}\n" for key in self.keys(feed, sequence))
+        path.write_text("id,part,sequence\n" + "".join(lines))
         headers = ["--feed", feed, "--sequence", self.sent[feed], "--label", "INTERNAL"]
         self.site.run("pack", *headers, "--key", "operator", "--out", "inbox", path)
 
@@ -104,26 +122,33 @@ class Soak:
             finally:
                 self.is_over.set()
 
+        for feed in FEEDS:
+            self.pack(feed)
+        self.finish()
         steps = [self.send, self.watch, self.decide, self.decide]
         with ThreadPoolExecutor(len(steps)) as pool:
             list(pool.map(repeat, enumerate(steps)))
-        self.site.run("ingest")
-        for decision in self.decisions():
-            self.site.run(*decision)
+        self.finish()
         self.site.run("table", "maintain", "--keep", "0s")
         return self.compare()
 
+    def finish(self):
+        self.site.run("ingest")
+        for decision in self.decisions():
+            self.site.run(*decision)
+
     def compare(self):
         site, ends = self.site, {"approve": "published", "reject": "rejected"}
-        sent = [(feed, sequence) for feed in FEEDS for sequence in range(1, self.sent[feed] + 1)]
+        sent = [(feed, sequence) for feed in sorted(FEEDS) for sequence in range(1, self.sent[feed] + 1)]
         requests = site.run("list")
         found = sorted((request["feed"], request["sequence"], request["state"]) for request in requests)
         assert found == [(*delivery, ends[self.verdict(*delivery)]) for delivery in sent]
-        for feed in [feed for feed in FEEDS if self.sent[feed]]:
+        for feed in FEEDS:
             table = site.table(f"lake.{feed}")
             own = [request for request in requests if (request["feed"], request["state"]) == (feed, "published")]
             rows = sorted((row["id"], row["_delivery"]) for row in table.scan().to_arrow().to_pylist())
-            assert rows == sorted((r["sequence"] * ROWS + n, r["id"]) for r in own for n in range(ROWS))
+            own.sort(key=lambda request: request["sequence"])
+            assert rows == sorted({key: r["id"] for r in own for key in self.keys(feed, r["sequence"])}.items())
             assert set(table.refs()) <= {"main"}
             read = {task.file.file_path.removeprefix("file://") for task in table.scan().plan_files()}
             assert read == set(map(str, site.root.glob(f"state/warehouse/lake/{feed}/data/*/*")))

@@ -256,6 +256,28 @@ def test_a_site_with_files_and_a_follower_opens_whole(tmp_path):
     assert run("trace care.stays --where id=2 --key auditor", "annex")["deliveries"][0]["id"] == "I-2"
 
 
+def test_a_site_with_delete_files_opens_whole(tmp_path):
+    run = unpacked(PROMISES / "delete-site.tar.gz", tmp_path)
+    run("init")
+    for line, then in json.loads((tmp_path / "answers.json").read_text()).items():
+        assert is_within(then, run(line)), line
+    run("audit verify --checkpoint ../checkpoint.txt")
+    assert run("restore ../backup ../restored --key auditor")["audit"]["verified"]
+
+    def notes(table):
+        found = run(f"sql SELECT(note),count(*)n/**/FROM/**/{table}/**/GROUP/**/BY(1) --key ana")
+        return {row["note"]: row["n"] for row in found}
+
+    for table, pending in [("positions", "I-3"), ("vectors", "I-6")]:
+        assert notes(table) == {"first": 2990, "second": 10}
+        assert run(f"approve {pending} --reason fine --key reviewer")["state"] == "published"
+        assert notes(table) == {"first": 2985, "second": 5, "third": 10}
+        run(f"table maintain lake.{table} --keep 0s")
+        assert notes(table) == {"first": 2985, "second": 5, "third": 10}
+    assert "12:00:00.000000001" in str(run('sql SELECT(max("at"))FROM/**/vectors --key ana'))
+    assert run("audit verify")["verified"]
+
+
 def test_what_a_release_read_by_guessing_is_read_again_under_todays_settings(tmp_path):
     run = unpacked(PROMISES / "guessed-site.tar.gz", tmp_path)
     contract = tmp_path / "site/contract.yaml"

@@ -15,8 +15,9 @@ COLUMNS = [
 
 
 class Years:
-    def __init__(self, site, columns=COLUMNS, name="near", more=""):
+    def __init__(self, site, columns=COLUMNS, name="near", more="", **feed_settings):
         self.site, self.columns, self.name, self.more = site, copy.deepcopy(columns), name, more
+        self.feed_settings = feed_settings
         self.partition_by = ["part"]
         self.sequences = dict.fromkeys(MODES, 0)
         self.configure()
@@ -35,7 +36,7 @@ class Years:
         for mode in (mode for mode in MODES if has_key or mode != "upsert"):
             lines += [f"[feeds.{mode}]", f'mode = "{mode}"', 'contract = "contract.yaml"', 'table = "lake.rows"']
             lines += ['label = "INTERNAL"', 'signers = ["operator"]', f"partition_by = {json.dumps(self.partition_by)}"]
-            lines += ['watermark = "id"']
+            lines += ['watermark = "id"', *(f"{key} = {json.dumps(v)}" for key, v in self.feed_settings.items())]
         lines += ["[destinations.partner]", 'path = "outbox/partner"', 'label = "INTERNAL"']
         lines += ["[destinations.far]", 'path = "outbox/far"', 'label = "RESTRICTED"', "raw_tables = true"]
         (self.site.root / "icelock.toml").write_text("\n".join(lines) + "\n")

@@ -33,7 +33,7 @@ class Copy:
 @pytest.fixture
 def copy(spark, site):
     for mode in ["upsert", "replace"]:
-        site.add_feed(mode, "lake.rows", mode=mode)
+        site.add_feed(mode, "lake.rows", mode=mode, delete_files=False)
     site.init().publish(rows(0))
     copy = Copy(spark, site)
     assert copy.follow() == (6, 0)
@@ -50,6 +50,19 @@ def test_corrections_and_retractions_are_shown_and_compaction_is_not(site, copy)
     assert copy.follow() == (0, 4)
     site.publish(rows(0, 2), "replace")
     assert copy.follow() == (0, 6)
+
+
+@pytest.mark.parametrize("delete_files", [False, True])
+def test_a_small_correction_is_shown_or_stops_the_copy(site, copy, delete_files):
+    site.add_feed("upsert", "lake.rows", mode="upsert", delete_files=delete_files)
+    site.init().publish(rows(6, 20))
+    copy.follow()
+    site.publish(rows(6, 1, "corrected"), "upsert")
+    if delete_files:
+        with pytest.raises(Exception, match="Delete files are currently not supported"):
+            copy.follow()
+    else:
+        assert copy.follow() == (1, 1)
 
 
 def test_a_rollback_stops_a_copy_that_has_the_undone_rows(site, copy):

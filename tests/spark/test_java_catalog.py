@@ -47,6 +47,21 @@ def test_each_partition_field_keeps_an_id_of_its_own(site, java, history):
     site.verify()
 
 
+@pytest.mark.parametrize("format_version", [2, 3])
+def test_a_table_has_delete_files(site, java, format_version):
+    site.add_feed("rows", "lake.rows", mode="upsert", format_version=format_version)
+    site.init().publish(rows(0, 40))
+    pending = site.stage(rows(2, 1, "corrected"))
+    site.publish(rows(0, 1, "corrected"))
+    site.approve(pending)
+    metadata = java.metadata()
+    (main,) = [each for each in metadata["snapshots"] if each["snapshot-id"] == metadata["current-snapshot-id"]]
+    assert (metadata["format-version"], main["summary"]["total-position-deletes"]) == (format_version, "2")
+    assert site.export("n")["export"]["result"]["rows"] == [["40"]]
+    site.run("table", "maintain", "--keep", "0s")
+    site.verify()
+
+
 def test_a_table_returns_to_an_earlier_schema(site, java):
     site.contract["properties"] = [*COLUMNS, DAY]
     publish(site.init(), 0)

@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import pytest
 from engines import register
+from sites import rows
 
 START = dt.datetime(1969, 12, 1)
 # Each column's type, and its value for a number.
@@ -73,6 +74,21 @@ def test_the_vectorized_reader_reads_every_flat_type(spark, site, pattern, count
     assert len(read) == count
     for number, (ours, theirs) in enumerate(zip(sent, read, strict=True), start=1):
         assert theirs == ours | {"_delivery": "I-1", "_record": number}
+
+
+@pytest.mark.parametrize("format_version", [2, 3])
+def test_deleted_rows_are_not_read(spark, site, format_version):
+    site.add_feed("rows", "lake.rows", mode="upsert", format_version=format_version)
+    site.init().publish(rows(0, 5000))
+    site.publish(rows(10, 3, "second"))
+    site.publish(rows(12, 3, "third"))
+    expected = rows(0, 10) + rows(10, 2, "second") + rows(12, 3, "third") + rows(15, 4985)
+    for delete_files in [2, 0]:
+        name = register(spark, site)
+        assert spark.table(f"{name}.delete_files").count() == delete_files
+        assert [row.asDict() for row in spark.table(name).select(*expected[0]).orderBy("id").collect()] == expected
+        assert spark.table(name).count() == 5000
+        site.run("table", "maintain")
 
 
 def test_a_filter_finds_its_row_by_each_type(spark, site):

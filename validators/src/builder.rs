@@ -75,7 +75,9 @@ impl<'a> ColumnBuilder<'a> {
             ColumnType::Long
             | ColumnType::Time
             | ColumnType::Timestamp
-            | ColumnType::Timestamptz => Values::Bits64(Int64Builder::with_capacity(rows)),
+            | ColumnType::Timestamptz
+            | ColumnType::TimestampNs
+            | ColumnType::TimestamptzNs => Values::Bits64(Int64Builder::with_capacity(rows)),
             ColumnType::Decimal { .. } => Values::Decimal(
                 Decimal128Builder::with_capacity(rows).with_data_type(column.kind.arrow()),
             ),

@@ -16,7 +16,7 @@ pub struct RuleSet {
     /// The digest of the rules' source files.
     pub digest: Digest,
     pub count: usize,
-    pub(crate) compiled: Vec<u8>,
+    pub compiled: Vec<u8>,
 }
 
 impl RuleSet {

@@ -83,7 +83,7 @@ pub(super) fn plan_for_key(
     let mut sieve = RowRemover::of_key(key, "", &scratch);
     let mut origins = BTreeSet::new();
     for snapshot in table.snapshot_ids() {
-        origins.extend(sieve.unwanted_by_origin(table, Some(snapshot))?.into_keys());
+        origins.extend(sieve.stored_origins(table, snapshot)?);
     }
     let search = search_deliveries(changer, table, key, &origins)?;
     let parts = parts_in(name, &search.found);

@@ -258,8 +258,11 @@ impl Narrowing {
             // The caller compares these.
             name: _,
             object: _,
-            // This is reviewed as a change to the table.
+            // These are reviewed as changes to the table.
             partition_by: _,
+            format_version: _,
+            // This changes how rows are stored, and not which.
+            uses_delete_files: _,
             // This only describes the table in its properties.
             watermark: _,
         } = old;

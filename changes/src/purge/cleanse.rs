@@ -1,6 +1,6 @@
 //! Taking published rows out of every snapshot, and out of whatever was derived from them.
 //!
-//! A snapshot is *tainted* if it holds any of the purged rows.
+//! A snapshot is *tainted* if its files store any of the purged rows, even behind a delete file.
 
 use std::collections::BTreeSet;
 
@@ -63,10 +63,16 @@ pub(crate) fn cleanse_table(
 
     // The release history learns of the purge while the table still has the rows.
     let mut tainted = tainted_snapshots(&transaction.table, &mut sieve)?;
+    let mut showing_rows = BTreeSet::new();
+    for snapshot in &tainted {
+        if sieve.count_unwanted(&transaction.table, Some(*snapshot))? > 0 {
+            showing_rows.insert(*snapshot);
+        }
+    }
 
     changer
         .exporter
-        .note_purge(&transaction.table, &condition, &tainted, request.id)?;
+        .note_purge(&transaction.table, &condition, &showing_rows, request.id)?;
 
     // A waiting delivery whose samples or branch have the rows is staged again afterwards.
     let mut to_stage_again = erase_samples(changer, name, &matches_origin, request.id)?;
@@ -94,9 +100,15 @@ pub(crate) fn cleanse_table(
     let (earlier_commits, later_commits) = split_at_first_publication(&commits, deliveries);
     let naming_partitions =
         snapshots_naming_partitions(&transaction.table, &tainted, earlier_commits)?;
-    let losing_no_rows = Vec::from_iter(&naming_partitions - &tainted);
     needed.extend(&naming_partitions);
     tainted.extend(naming_partitions);
+
+    // A snapshot that only stores the rows loses none of its own, so it keeps its place in history.
+    let history = transaction.table.history();
+    let mut losing_no_rows = Vec::from_iter(&tainted - &showing_rows);
+    losing_no_rows
+        .retain(|id| needed.contains(id) || history.iter().any(|snapshot| snapshot.id == *id));
+    needed.extend(&losing_no_rows);
 
     if !tainted.is_empty() {
         transaction.commit(|table| {
@@ -150,7 +162,7 @@ fn key_condition_in_sql(table: &Table, key: &RowKey) -> Result<String> {
 fn tainted_snapshots(table: &Table, sieve: &mut RowRemover<'_>) -> Result<BTreeSet<i64>> {
     let mut tainted = BTreeSet::new();
     for snapshot in table.snapshot_ids() {
-        if sieve.count_unwanted(table, Some(snapshot))? > 0 {
+        if !sieve.stored_origins(table, snapshot)?.is_empty() {
             tainted.insert(snapshot);
         }
     }

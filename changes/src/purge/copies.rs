@@ -56,6 +56,9 @@ pub(crate) fn delete_other_copies(
     tables: &[&TableName],
     deliveries: &[Request],
 ) -> Result<()> {
+    // A delivery of scan rules has been compiled into these.
+    durable::remove_folder(&changer.site.layout.compiled_rules())?;
+
     for path in left_by_the_move(changer, tables, deliveries)? {
         if path.is_dir() {
             durable::remove_folder(&path)?;

@@ -57,6 +57,7 @@ pub(crate) fn delete_unreferenced_files(changer: &Changer<'_>, table: &TableName
         };
         let garbage = transaction.find_garbage(listing, &files_to_keep)?;
         transaction.delete(garbage.keys())?;
+        transaction.table.prune_key_indexes()?;
     }
 
     changer.site.layout.locks().confirm()?;

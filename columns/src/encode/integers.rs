@@ -4,7 +4,7 @@
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Int32Type, Int64Type, Time64MicrosecondType, TimeUnit,
-    TimestampMicrosecondType,
+    TimestampMicrosecondType, TimestampNanosecondType,
 };
 use icelock_contracts::{Cell, RecentCache, vectorized};
 use parquet::basic::{Encoding, Type as PhysicalType};
@@ -34,6 +34,7 @@ pub fn gatherer_for(kind: &DataType, physical_type: PhysicalType) -> Option<Gath
         DataType::Decimal128(..) => gather::<Decimal128Type>,
         DataType::Time64(TimeUnit::Microsecond) => gather::<Time64MicrosecondType>,
         DataType::Timestamp(TimeUnit::Microsecond, _) => gather::<TimestampMicrosecondType>,
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => gather::<TimestampNanosecondType>,
         _ => return None,
     };
     Some(gatherer)
@@ -82,7 +83,7 @@ pub fn encode(
     let mut codes = Vec::new();
 
     // Integers are so small that only the number of rows limits a page.
-    for rows in pages::split_into_pages(parts, |_| 0) {
+    for rows in pages::split_into_pages(parts, writer.page_rows(), |_| 0) {
         values.clear();
         for part in &rows {
             gather(part, &mut values);

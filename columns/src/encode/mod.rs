@@ -72,8 +72,10 @@ impl EncodingJob {
         rows: Vec<RecordBatch>,
         schema: SchemaRef,
         leaves: Arc<SchemaDescriptor>,
+        page_rows: usize,
     ) -> Result<Self> {
-        let thread = std::thread::Builder::new().spawn(move || encode(&rows, &schema, &leaves))?;
+        let thread = std::thread::Builder::new()
+            .spawn(move || encode(&rows, &schema, &leaves, page_rows))?;
         Ok(Self(thread))
     }
 
@@ -106,6 +108,7 @@ fn encode(
     batches: &[RecordBatch],
     schema: &SchemaRef,
     leaves: &SchemaDescriptor,
+    page_rows: usize,
 ) -> Result<EncodedRowGroup> {
     let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
     // Each top-level column is known by its first leaf.
@@ -137,10 +140,10 @@ fn encode(
     std::thread::scope(|scope| -> std::io::Result<()> {
         // This thread is one of the workers.
         for _ in 1..threads {
-            let scratch = PageScratch::new()?;
+            let scratch = PageScratch::new(page_rows)?;
             scope.spawn(|| work(scratch));
         }
-        work(PageScratch::new()?);
+        work(PageScratch::new(page_rows)?);
         Ok(())
     })?;
 
@@ -193,7 +196,8 @@ fn encode_column(
     }
     let parquet_type = leaves.get_column_root_ptr(first_leaf);
     let chunks =
-        encode_with_general_writer(parts, field, parquet_type, encoding).or_fault(FAILED)?;
+        encode_with_general_writer(parts, field, parquet_type, encoding, scratch.page_rows)
+            .or_fault(FAILED)?;
     Ok(EncodedColumn { chunks, statistics })
 }
 
@@ -203,13 +207,15 @@ fn encode_with_general_writer(
     field: &FieldRef,
     parquet_type: Arc<Type>,
     encoding: Encoding,
+    page_rows: usize,
 ) -> ParquetResult<Vec<Chunk>> {
     let properties = WriterProperties::builder()
         // Under the second version, the crate falls back on delta encodings, and run-length encodes
         // booleans.
         .set_writer_version(WriterVersion::PARQUET_1_0)
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
-        .set_write_batch_size(8192)
+        .set_write_batch_size(page_rows.min(8192))
+        .set_data_page_row_count_limit(page_rows)
         .set_dictionary_enabled(encoding == Encoding::RLE_DICTIONARY);
 
     // The crate makes column writers only for a file, so it is given one that has just this column

@@ -20,6 +20,8 @@ use super::{Chunk, bits};
 pub struct PageScratch {
     compressor: Compressor<'static>,
     page: Vec<u8>,
+    /// The most rows in a page.
+    pub page_rows: usize,
 }
 
 /// Collects the pages of one column chunk.
@@ -31,10 +33,11 @@ pub struct ChunkWriter<'a> {
 }
 
 impl PageScratch {
-    pub fn new() -> std::io::Result<Self> {
+    pub fn new(page_rows: usize) -> std::io::Result<Self> {
         Ok(Self {
             compressor: Compressor::new(ZstdLevel::default().compression_level())?,
             page: Vec::new(),
+            page_rows,
         })
     }
 }
@@ -46,6 +49,10 @@ impl<'a> ChunkWriter<'a> {
             scratch,
             pages: Vec::new(),
         }
+    }
+
+    pub fn page_rows(&self) -> usize {
+        self.scratch.page_rows
     }
 
     /// Starts the page of these rows, and returns its buffer. The caller appends the values that
@@ -215,9 +222,9 @@ fn count_encodings(pages: &[CompressedPage]) -> Vec<PageEncodingStats> {
 /// whole in memory.
 pub fn split_into_pages(
     parts: &[&ArrayRef],
+    page_rows: usize,
     bytes_of: impl Fn(&ArrayRef) -> usize,
 ) -> Vec<Vec<ArrayRef>> {
-    const PAGE_ROWS: usize = 20_000;
     const PAGE_BYTES: usize = 1 << 20;
 
     let mut pages = Vec::new();
@@ -226,14 +233,19 @@ pub fn split_into_pages(
     let mut bytes = 0;
     for part in parts.iter().filter(|part| !part.is_empty()) {
         let bytes_per_row = (bytes_of(part) / part.len()).max(1);
-        let slice_rows = (PAGE_BYTES / bytes_per_row).clamp(1, PAGE_ROWS);
-        for start in (0..part.len()).step_by(slice_rows) {
-            let slice = part.slice(start, slice_rows.min(part.len() - start));
+        let slice_rows = (PAGE_BYTES / bytes_per_row).max(1);
+        let mut start = 0;
+        while start < part.len() {
+            let slice = part.slice(
+                start,
+                slice_rows.min(page_rows - rows).min(part.len() - start),
+            );
+            start += slice.len();
             rows += slice.len();
             bytes += bytes_of(&slice);
             page.push(slice);
 
-            if rows >= PAGE_ROWS || bytes >= PAGE_BYTES / 2 {
+            if rows >= page_rows || bytes >= PAGE_BYTES / 2 {
                 pages.push(std::mem::take(&mut page));
                 rows = 0;
                 bytes = 0;

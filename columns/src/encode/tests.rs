@@ -36,7 +36,7 @@ fn round_trip(values: &ArrayRef, random: &mut Rng) -> Vec<Encoding> {
     let leaves = ArrowSchemaConverter::new().convert(&schema).unwrap();
     let EncodedRowGroup {
         chunks, statistics, ..
-    } = encode(&batches, &schema, &leaves).unwrap();
+    } = encode(&batches, &schema, &leaves, 20_000).unwrap();
     let mut file =
         SerializedFileWriter::new(Vec::new(), leaves.root_schema_ptr(), Arc::default()).unwrap();
     let mut group = file.next_row_group().unwrap();

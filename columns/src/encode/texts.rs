@@ -17,7 +17,9 @@ pub fn encode(
     wanted: Encoding,
     mut writer: ChunkWriter<'_>,
 ) -> Result<EncodedColumn> {
-    let pages = pages::split_into_pages(parts, |part| total_bytes(part.as_string()));
+    let pages = pages::split_into_pages(parts, writer.page_rows(), |part| {
+        total_bytes(part.as_string())
+    });
     let total_rows = parts.iter().map(|part| part.len()).sum();
     let mut dictionary_and_cache = if wanted == Encoding::RLE_DICTIONARY {
         Some((Dictionary::default(), RecentCache::new(total_rows)))

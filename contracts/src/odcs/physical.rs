@@ -78,6 +78,8 @@ impl PhysicalType {
             }
             ("timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone", _)
             | ("datetimeoffset" | "timestamp with local time zone", _) => ColumnType::Timestamptz,
+            ("timestamp_ns", _) => ColumnType::TimestampNs,
+            ("timestamptz_ns", _) => ColumnType::TimestamptzNs,
             (
                 "string" | "text" | "char" | "varchar" | "nchar" | "nvarchar" | "varchar2"
                 | "character varying",

@@ -176,6 +176,7 @@ fn read_flat(node: &Node, name: &str, notation: &Notation) -> Result<Column> {
 
     let kind = match column_type(node, name, &physical, format)? {
         ColumnType::Timestamp if zone_is_written => ColumnType::Timestamptz,
+        ColumnType::TimestampNs if zone_is_written => ColumnType::TimestamptzNs,
         ColumnType::Time if zone_is_written => {
             let hint = "send a timestamp, or a time without a zone";
             return Err(unenforceable(node, "a time of day with a zone").hint(hint));
@@ -218,10 +219,7 @@ fn read_time_text(
     format: Option<&Node>,
     notation: &Notation,
 ) -> Result<TimeText> {
-    if !matches!(
-        kind,
-        ColumnType::Date | ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz
-    ) {
+    if !matches!(kind, ColumnType::Date | ColumnType::Time) && !kind.is_timestamp() {
         return Ok(TimeText::default());
     }
     let pattern = match format {
@@ -314,11 +312,8 @@ fn refines(physical: ColumnType, logical: &str) -> bool {
         ),
         "number" => physical.is_numeric(),
         // ODCS 3.0 has no logical type for timestamps and times but `date`.
-        "date" => matches!(
-            physical,
-            ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz
-        ),
-        "timestamp" => physical == ColumnType::Timestamptz,
+        "date" => physical == ColumnType::Time || physical.is_timestamp(),
+        "timestamp" => physical.is_timestamp(),
         "string" => physical.is_bytes() || matches!(physical, ColumnType::Uuid | ColumnType::Json),
         "array" => physical.is_bytes(),
         _ => false,

@@ -377,7 +377,7 @@ fn apply_grain(dimension: &Dimension, sql: &str, kind: ColumnType) -> Result<(St
         return Ok((sql.to_owned(), kind));
     };
 
-    let has_time = matches!(kind, ColumnType::Timestamp | ColumnType::Timestamptz);
+    let has_time = kind.is_timestamp();
     let has_date = has_time || kind == ColumnType::Date;
     let has_grain = if grain == Grain::Hour {
         has_time

@@ -15,8 +15,8 @@ impl Exporter<'_> {
             let mut label = site.labels.top().join(&site.highest_feed_label());
             for classification in self
                 .classified
-                .values()
-                .flat_map(|columns| columns.values())
+                .iter()
+                .flat_map(|(_, columns)| columns.values())
             {
                 label = label.join(classification);
             }

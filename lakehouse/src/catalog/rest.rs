@@ -110,7 +110,7 @@ impl RestCatalog {
             "stage-create": false,
         });
         body["properties"][LOG_KEEPER] = "catalog".into();
-        body["properties"]["format-version"] = "2".into();
+        body["properties"]["format-version"] = (metadata.format_version() as u8).to_string().into();
         if let Some(location) = &location {
             body["location"] = location.to_string().into();
         }

@@ -7,10 +7,10 @@ mod upsert;
 use std::collections::HashSet;
 use std::path::Path;
 
-use arrow::array::BooleanBufferBuilder;
 use icelock_base::{Monitor, Result};
 use icelock_ledger::{Effect, Upsert};
 use icelock_site::Mode;
+use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 use self::comparison::Comparison;
@@ -19,6 +19,9 @@ use crate::{DataWriter, Edit, Rows, SenderRows, StoredFile, Table, Written};
 /// The number of delivered rows that are compared with main at a time. Each takes 64 bytes of
 /// memory.
 const ROWS_PER_ROUND: u64 = 4 << 20;
+/// A file is written again once more than this percentage of its rows is deleted, because every
+/// reader pays for those rows.
+const MAX_DELETED_PERCENT: u64 = 20;
 
 /// How a correction's rows take the place of those of main.
 #[derive(Clone, Copy)]
@@ -30,15 +33,18 @@ pub struct Merge<'a> {
     /// This is set for an update from another site. Rows are then matched by their identity, and
     /// those that the sender no longer has are removed.
     pub sender_rows: Option<&'a SenderRows>,
+    /// Whether a file that loses few of its rows gets a delete file, and is not written again.
+    pub uses_delete_files: bool,
 }
 
 impl<'a> Merge<'a> {
-    pub fn following(sender_rows: &'a SenderRows) -> Self {
+    pub fn following(sender_rows: &'a SenderRows, uses_delete_files: bool) -> Self {
         Self {
             mode: Mode::Upsert,
             key: &[],
             upsert: None,
             sender_rows: Some(sender_rows),
+            uses_delete_files,
         }
     }
 }
@@ -92,10 +98,18 @@ impl Table {
     ) -> Result<Correction> {
         let mut comparison = Comparison::new(self, merge, written)?;
         let main_files = self.live_files(self.main())?;
-        let keep_masks = comparison.compare_with_main(&main_files, written, rounds, monitor)?;
+        let losses = comparison.compare_with_main(&main_files, written, rounds, monitor)?;
 
-        let mut edit =
-            self.remove_masked_rows(&main_files, &keep_masks, &written.folder, scratch)?;
+        let mut edit = self.remove_rows(
+            main_files.iter().zip(losses),
+            merge,
+            &written.folder,
+            scratch,
+        )?;
+        if comparison.keeps_values() {
+            let sources = edit.removed.iter().flat_map(|file| self.file_names(file));
+            edit.copied.extend(sources);
+        }
         let removed: HashSet<&str> = edit.removed.iter().map(StoredFile::uri).collect();
         let untouched = main_files
             .iter()
@@ -116,33 +130,45 @@ impl Table {
         })
     }
 
-    /// Returns the edit that removes each file that loses rows. The rows of such a file that stay
-    /// are copied into new files in `folder`.
-    fn remove_masked_rows(
+    /// Returns the edit that takes the rows at some positions out of each file. The delete files,
+    /// and the copies of the rows that stay, are written into `folder`.
+    fn remove_rows<'f>(
         &self,
-        files: &[StoredFile],
-        keep_masks: &[Option<BooleanBufferBuilder>],
+        losses: impl Iterator<Item = (&'f StoredFile, RoaringBitmap)>,
+        merge: Merge<'_>,
         folder: &str,
         scratch: &Path,
     ) -> Result<Edit> {
         let mut edit = Edit::default();
         let mut writer = DataWriter::rewriting(self, folder, scratch)?;
-        for (file, keep_mask) in files.iter().zip(keep_masks) {
-            let Some(keep_mask) = keep_mask else { continue };
-            let keep_mask = keep_mask.finish_cloned();
-            let kept_rows = keep_mask.count_set_bits();
-            if kept_rows == keep_mask.len() {
+
+        for (file, lost) in losses.filter(|(_, lost)| !lost.is_empty()) {
+            edit.removed.push(file.clone());
+            if lost.len() == file.rows() {
                 continue;
             }
 
-            edit.removed.push(file.clone());
-            if kept_rows > 0 {
-                edit.copied.insert(self.file_name(file));
-                writer.copy(file, |_, first_row, count| {
-                    Ok(keep_mask.slice(first_row, count))
+            let deleted = lost | self.deleted_positions(file)?;
+            let are_few = deleted.len() * 100 <= file.stored_rows() * MAX_DELETED_PERCENT;
+            if merge.uses_delete_files && are_few {
+                let (remainder, digest) = self.write_delete_file(file, &deleted, folder)?;
+                let earlier = file.delete_file.as_deref();
+                edit.copied
+                    .extend(earlier.map(|entry| self.file_name(entry)));
+                edit.added.push(remainder);
+                edit.written.push(digest);
+            } else {
+                edit.copied.extend(self.file_names(file));
+                let mut positions = 0_u32..;
+                writer.copy(&file.whole(), |batch| {
+                    let of_batch = positions.by_ref().take(batch.num_rows());
+                    Ok(of_batch
+                        .map(|position| !deleted.contains(position))
+                        .collect())
                 })?;
             }
         }
+
         edit.add_rewritten(writer.finish_rewrite()?);
         Ok(edit)
     }
@@ -201,6 +227,7 @@ mod tests {
                         key: &key,
                         upsert: None,
                         sender_rows: None,
+                        uses_delete_files: true,
                     },
                     rounds,
                     folder.path(),

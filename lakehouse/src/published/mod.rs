@@ -17,6 +17,7 @@ use icelock_base::{Context, Digest, Error, Result};
 use icelock_store::Store;
 use serde_json::{Value, json};
 
+use crate::deletes::rename_data_files;
 use crate::properties::COMMIT;
 use crate::table::local_path;
 use crate::{OffLimits, RELEASE_PREFIX, Table};
@@ -65,6 +66,10 @@ enum FileKind {
     Manifest,
     /// A Parquet file of position deletes, which names data files.
     PositionDeletes {
+        size: u64,
+    },
+    /// A Puffin file of deletion vectors, whose footer names data files.
+    DeletionVectors {
         size: u64,
     },
     /// A file that names no other.
@@ -235,11 +240,18 @@ impl PublishedTable {
         let is_relocated = store.folder().is_some();
         let content = match kind {
             FileKind::Plain { size } => return Ok(Some(stored(size))),
-            FileKind::PositionDeletes { size } if !is_relocated => return Ok(Some(stored(size))),
+            FileKind::PositionDeletes { size } | FileKind::DeletionVectors { size }
+                if !is_relocated =>
+            {
+                return Ok(Some(stored(size)));
+            }
             _ if !is_relocated => return Ok(store.size(name)?.map(stored)),
             FileKind::ManifestList => self.relocate_manifest_list(&store.read(name)?, files),
             FileKind::Manifest => self.relocate_manifest(&store.read(name)?, files),
             FileKind::PositionDeletes { .. } => self.relocate_position_deletes(store.read(name)?),
+            FileKind::DeletionVectors { .. } => {
+                rename_data_files(&store.read(name)?, |uri| self.offered_uri(uri))
+            }
         };
         let content = Bytes::from(content.map_err(|error| error.at(name))?);
         files.generated.insert(name.to_owned(), content.clone());
@@ -259,7 +271,7 @@ impl PublishedTable {
                 let size = stored.size_in_bytes();
                 let kind = match (stored.file.content_type(), stored.file.file_format()) {
                     (DataContentType::PositionDeletes, DataFileFormat::Puffin) => {
-                        FileKind::Plain { size }
+                        FileKind::DeletionVectors { size }
                     }
                     (DataContentType::PositionDeletes, _) => FileKind::PositionDeletes { size },
                     _ => FileKind::Plain { size },

@@ -47,7 +47,7 @@ impl PublishedTable {
             }
             if matches!(
                 files.kinds.get(&name),
-                Some(FileKind::PositionDeletes { .. })
+                Some(FileKind::PositionDeletes { .. } | FileKind::DeletionVectors { .. })
             ) {
                 set_size(field(file, "file_size_in_bytes"), self.open(&name, files)?);
                 if let Some(Value::Array(offsets)) = field(file, "split_offsets") {

@@ -17,12 +17,15 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::arrow::type_to_arrow_type;
-use iceberg::spec::{DataContentType, ManifestFile, PrimitiveType};
+use iceberg::spec::NestedFieldRef;
+use iceberg::spec::{ManifestFile, PrimitiveType};
 use icelock_base::{Context, Error, Result};
 
 use super::names::fold_case;
+use crate::manifests::lists_delete_files;
 use crate::overlap::may_overlap;
 use crate::read::{Batches, Share};
+use crate::stored_file::FileVersion;
 use crate::{StoredFile, Table, Written, types};
 
 /// Some columns of some of a table's files. They are read by field id under the table's present
@@ -57,24 +60,42 @@ impl Table {
     /// snapshot, which says whether that snapshot has the part's files.
     pub fn rows_by_presence(&self, snapshots: &[i64]) -> Result<Vec<(Vec<bool>, Rows)>> {
         let manifests = self.manifests_with_presence(snapshots)?;
-        let files_by_manifest = self.read_manifests_in_parallel(&manifests)?;
 
-        // A file can be in several manifests, and is in each snapshot that has any of them.
-        let mut files = BTreeMap::<String, (Vec<bool>, StoredFile)>::new();
-        for (manifest, manifest_files) in manifests.iter().zip(files_by_manifest) {
-            for file in manifest_files {
+        let mut listings: Vec<(Vec<bool>, Vec<StoredFile>)> = Vec::new();
+        if manifests
+            .iter()
+            .any(|manifest| lists_delete_files(&manifest.file))
+        {
+            // A manifest then stands for other rows in each snapshot.
+            for (position, snapshot) in snapshots.iter().enumerate() {
+                let presence = (0..snapshots.len()).map(|other| other == position);
+                listings.push((presence.collect(), self.live_files(Some(*snapshot))?));
+            }
+        } else {
+            let files_by_manifest = self.read_manifests_in_parallel(&manifests)?;
+            let presences = manifests.into_iter().map(|manifest| manifest.presence);
+            listings.extend(presences.zip(files_by_manifest));
+        }
+
+        // A file can be in several listings, and is in each snapshot that has any of them.
+        let mut files = BTreeMap::<FileVersion<'_>, (Vec<bool>, &StoredFile)>::new();
+        for (listed_in, listed_files) in &listings {
+            for file in listed_files {
                 let (presence, _) = files
-                    .entry(file.uri().to_owned())
-                    .or_insert((manifest.presence.clone(), file));
-                for (has_file, has_manifest) in presence.iter_mut().zip(&manifest.presence) {
-                    *has_file |= *has_manifest;
+                    .entry(file.version())
+                    .or_insert((listed_in.clone(), file));
+                for (has_file, has_listing) in presence.iter_mut().zip(listed_in) {
+                    *has_file |= *has_listing;
                 }
             }
         }
 
         let mut files_by_presence = BTreeMap::<Vec<bool>, Vec<StoredFile>>::new();
         for (presence, file) in files.into_values() {
-            files_by_presence.entry(presence).or_default().push(file);
+            files_by_presence
+                .entry(presence)
+                .or_default()
+                .push(file.clone());
         }
 
         let mut parts = Vec::new();
@@ -155,12 +176,9 @@ impl Table {
 
     /// Returns the rows of these files, with all columns. Fails if any of them is a delete file.
     pub(crate) fn rows_of(&self, files: Vec<StoredFile>) -> Result<Rows> {
-        if files
-            .iter()
-            .any(|stored| stored.file.content_type() != DataContentType::Data)
-        {
+        if !files.iter().all(StoredFile::is_data) {
             return Err(Error::invalid(format!(
-                "{} has delete files, which only `icelock sql` and the readers' catalog apply",
+                "{} has another engine's delete files, which only `icelock sql` and the readers' catalog apply",
                 self.name
             ))
             .hint(
@@ -227,13 +245,36 @@ impl Rows {
         Self { snapshot, ..self }
     }
 
-    /// Leaves out the files whose bounds show that they share no combination of these columns with
-    /// `other`.
-    pub fn overlapping(mut self, other: &Rows, columns: &[String]) -> Result<Self> {
-        let key = self.select(columns)?.field_ids;
-        self.files
-            .retain(|file| other.files.iter().any(|new| may_overlap(file, new, &key)));
-        Ok(self)
+    /// Leaves out rows that cannot have, in these columns, the values of any row of `other` in
+    /// `other_columns`. Rows whose values are all null may be left out too. Only the built-in engine
+    /// reads the result as it is meant.
+    pub fn overlapping(
+        mut self,
+        columns: &[String],
+        other: &Rows,
+        other_columns: &[String],
+    ) -> Result<Self> {
+        let key = self.select(columns)?.fields();
+        let other_key = other.select(other_columns)?.fields();
+        if self.table.name == other.table.name && key == other_key {
+            let ids = Vec::from_iter(key.iter().map(|field| field.id));
+            self.files
+                .retain(|file| other.files.iter().any(|new| may_overlap(file, new, &ids)));
+        }
+
+        // Equal values of different types may have different hashes.
+        let mut pairs = key.iter().zip(&other_key);
+        let are_comparable = pairs.all(|(own, other)| own.field_type == other.field_type);
+        if self.is_empty() || !are_comparable || !self.table.is_ours() {
+            return Ok(self);
+        }
+        if let Some(keys) = other.table.keys_in(&other.files, &other_key)? {
+            for file in &mut self.files {
+                *file = self.table.narrow_to_keys(file, &key, &keys)?;
+            }
+            self.files.retain(|file| file.rows() > 0);
+        }
+        Ok(self.in_snapshot(None))
     }
 
     /// Returns the same columns of other files.
@@ -285,15 +326,17 @@ impl Rows {
         Ok(shares)
     }
 
-    fn read(&self) -> iceberg::Result<Batches> {
+    fn fields(&self) -> Vec<NestedFieldRef> {
         let columns = self.table.metadata.current_schema().as_struct();
-        let fields = Vec::from_iter(
-            self.field_ids
-                .iter()
-                .filter_map(|id| columns.field_by_id(*id))
-                .cloned(),
-        );
-        self.table.batches(&self.files, &fields, self.share)
+        let fields = self
+            .field_ids
+            .iter()
+            .filter_map(|id| columns.field_by_id(*id));
+        fields.cloned().collect()
+    }
+
+    fn read(&self) -> iceberg::Result<Batches> {
+        self.table.batches(&self.files, &self.fields(), self.share)
     }
 }
 

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use arrow::array::RecordBatch;
 use icelock_base::Result;
-use icelock_columns::{hash, mix};
-use icelock_contracts::{Cell, Contract, Measure, each_cell};
+use icelock_columns::key_hashes;
+use icelock_contracts::{Contract, Measure};
 
 use super::keys::unique_keys;
 
@@ -86,15 +86,8 @@ impl<'a> Fingerprints<'a> {
 
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         for Key { columns, buckets } in &mut self.keys {
-            // A row in which all these columns are null has no key, and keeps `None`.
-            let mut hashes = vec![None::<u64>; batch.num_rows()];
-            for &column in columns.iter() {
-                each_cell(batch.column(column), |row, cell| {
-                    let so_far = mix(hashes[row].unwrap_or(0) ^ column as u64);
-                    hashes[row] = Some(so_far.wrapping_add(hash(normalise_float(cell))));
-                })?;
-            }
-            for hash in hashes.into_iter().flatten() {
+            let arrays = Vec::from_iter(columns.iter().map(|column| batch.column(*column).clone()));
+            for hash in key_hashes(&arrays)?.into_iter().flatten() {
                 buckets[hash as usize % BUCKETS].hashes.push(hash);
             }
         }
@@ -159,15 +152,6 @@ fn has_repeated_hash(buckets: Vec<Bucket>, spill_file: Option<&File>) -> Result<
         }
     }
     Ok(false)
-}
-
-/// Maps both zeros and every NaN to one value, because floats that a query might take for equal
-/// must have one hash.
-fn normalise_float(cell: Cell<'_>) -> Cell<'_> {
-    match cell {
-        Cell::Float(number) if number == 0.0 || number.is_nan() => Cell::Float(0.0),
-        other => other,
-    }
 }
 
 #[cfg(test)]

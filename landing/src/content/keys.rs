@@ -135,7 +135,8 @@ impl<'a> KeyChecker<'a> {
                 continue;
             };
 
-            let main = main.clone().overlapping(rows, &contract.names(&columns))?;
+            let names = contract.names(&columns);
+            let main = main.clone().overlapping(&names, rows, &names)?;
             let KeySql {
                 selection,
                 aliases,

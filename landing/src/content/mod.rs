@@ -30,6 +30,7 @@ mod whole_table;
 pub use self::assign::is_table_file;
 pub use self::delivered::Delivered;
 pub use self::delivery::DeliveryChecker;
+pub(crate) use self::keys::unique_keys;
 pub use self::links::{Linked, LinkedTable, LinkedTables, Links};
 pub use self::queries::{other_tables, require_sound_queries};
 pub use self::rows::{RowFilter, RowWriter, parse_delete_when};

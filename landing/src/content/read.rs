@@ -272,6 +272,7 @@ impl ContentChecker<'_> {
             key: &key,
             upsert,
             sender_rows: None,
+            uses_delete_files: self.settings.uses_delete_files,
         };
         Ok(Some(self.table.correct(
             written,

@@ -24,6 +24,11 @@ pub(super) fn check(delivered: &Delivered<'_>, report: &mut Report) -> Result<()
         };
         let (table, target_names) = &links.targets[position];
         let referenced = tables.get(table)?;
+        let candidates =
+            referenced
+                .rows
+                .clone()
+                .overlapping(target_names, &delivered.rows, &names)?;
 
         // Delivered and referenced keys are grouped together. A group with only delivered rows
         // refers to nothing.
@@ -45,7 +50,7 @@ pub(super) fn check(delivered: &Delivered<'_>, report: &mut Report) -> Result<()
              FROM ({source}) GROUP BY {aliases} HAVING count(record) = count(*)"
         );
         let checker = KeyChecker::new(delivered);
-        let dangling = checker.find_clashes(&query, Some(&referenced.rows))?;
+        let dangling = checker.find_clashes(&query, Some(&candidates))?;
 
         let place = if referenced.has_delivery {
             "on main or in this delivery"
@@ -68,7 +73,7 @@ pub(super) fn check(delivered: &Delivered<'_>, report: &mut Report) -> Result<()
         });
         let search = BreachSearch {
             source: &source,
-            published: Some(&referenced.rows),
+            published: Some(&candidates),
             columns,
             condition: "all_rows = delivered_rows",
             problem,

@@ -57,7 +57,7 @@ impl ContentChecker<'_> {
         let sender_rows = update.sender_rows();
         let correction = self.table.correct(
             &written,
-            Merge::following(&sender_rows),
+            Merge::following(&sender_rows, self.settings.uses_delete_files),
             self.inspector.scratch,
             self.inspector.monitor,
         )?;

@@ -1,13 +1,14 @@
 //! What the configuration says about each feed, in the form that the checks need: its parsed
 //! contract, the design of its table, its labels, and the tables that it refers to.
 
+mod deferred;
 mod links;
 mod settings;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use icelock_base::{Error, Result};
+use icelock_base::{Error, LazyMap, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::{Design, Labels, Table};
 use icelock_ledger::{Action, Commit, Request, State};
@@ -21,20 +22,21 @@ use crate::{Landing, UnresolvedClassification};
 ///
 /// A label that a table already has stays in force until a change lowers it, even if the
 /// configuration now gives a lower one. Only `as_configured` shows the configuration's own labels.
+#[derive(Default)]
 pub struct Feeds {
     plans: BTreeMap<String, Vec<TablePlan>>,
     /// For each table, the label of each classified column: the highest that any of its feeds gives
     /// it.
-    pub classified: BTreeMap<TableName, BTreeMap<String, Label>>,
+    pub classified: LazyMap<TableName, BTreeMap<String, Label>>,
     /// For each table, its design, and the longest time that one of its feeds may take between
     /// deliveries.
-    pub designs: BTreeMap<TableName, (Design, Option<Duration>)>,
+    pub designs: LazyMap<TableName, (Design, Option<Duration>)>,
     /// For each table, its design and labels exactly as the configuration gives them.
     pub as_configured: BTreeMap<TableName, (Design, Labels)>,
     /// For each table, the labels of classified columns under names that are no longer in use.
-    pub once_classified: BTreeMap<TableName, BTreeMap<String, String>>,
-    /// The classifications that could not be tied to a column, each with its table.
-    pub unresolved: Vec<(TableName, UnresolvedClassification)>,
+    pub once_classified: LazyMap<TableName, BTreeMap<String, String>>,
+    /// For each table, the classifications that could not be tied to a column.
+    pub unresolved: LazyMap<TableName, Vec<UnresolvedClassification>>,
 }
 
 /// What is needed to check a feed's deliveries to one of its tables.
@@ -49,28 +51,55 @@ impl Feeds {
     /// Parses and validates every feed's contract. `last_commits` has each table's last commit. If
     /// a feed's label is lower than its table's, the feed gets the table's label in `site`.
     pub fn load(site: &mut Site, last_commits: &BTreeMap<TableName, Commit>) -> Result<Self> {
-        let mut feeds = Self {
-            plans: BTreeMap::new(),
-            classified: BTreeMap::new(),
-            designs: BTreeMap::new(),
-            as_configured: BTreeMap::new(),
-            once_classified: BTreeMap::new(),
-            unresolved: Vec::new(),
-        };
+        let mut feeds = Self::load_without_links(site, last_commits)?;
 
-        // Begin with the labels that the tables already have.
+        // Links come last, because one may lead to any feed's table.
+        for feed in site.feeds.values() {
+            let links = feeds
+                .plans(&feed.name)?
+                .iter()
+                .map(|plan| feeds.resolve_links(site, feed, plan));
+            let links = links.collect::<Result<Vec<_>>>()?;
+            for (plan, links) in feeds
+                .plans
+                .entry(feed.name.clone())
+                .or_default()
+                .iter_mut()
+                .zip(links)
+            {
+                plan.links = links;
+            }
+        }
+        Ok(feeds)
+    }
+
+    /// Returns feeds that have only the labels which the tables already have.
+    fn as_recorded(site: &mut Site, last_commits: &BTreeMap<TableName, Commit>) -> Self {
+        let mut feeds = Self::default();
         for (table, commit) in last_commits {
             let columns = commit
                 .classified
                 .iter()
                 .map(|(column, label)| (column.clone(), site.labels.highest([label])));
-            feeds.classified.insert(table.clone(), columns.collect());
+            feeds
+                .classified
+                .entry(table.clone())
+                .insert_entry(columns.collect());
             feeds
                 .once_classified
-                .insert(table.clone(), commit.once_classified.clone());
+                .entry(table.clone())
+                .insert_entry(commit.once_classified.clone());
             site.table_labels
                 .insert(table.clone(), site.labels.highest([&commit.label]));
         }
+        feeds
+    }
+
+    fn load_without_links(
+        site: &mut Site,
+        last_commits: &BTreeMap<TableName, Commit>,
+    ) -> Result<Self> {
+        let mut feeds = Self::as_recorded(site, last_commits);
 
         // Parse the contracts. A table's configured labels are the highest that any of its feeds
         // gives.
@@ -94,11 +123,7 @@ impl Feeds {
         }
 
         for (feed, objects) in site.feeds.values_mut().zip(contracts) {
-            // A delivery may have the feed's label in any of its tables, so all get the highest.
-            let stored = feed
-                .table_names()
-                .filter_map(|table| site.table_labels.get(table));
-            let label = stored.fold(feed.label.clone(), |highest, label| highest.join(label));
+            let label = label_in_force(feed, &site.table_labels);
             for (table, contract) in feed.tables.iter().zip(objects) {
                 feeds.add_plan(
                     feed,
@@ -111,23 +136,6 @@ impl Feeds {
             feed.label = label;
         }
 
-        // Links come last, because one may lead to any feed's table.
-        for feed in site.feeds.values() {
-            let links = feeds
-                .plans(&feed.name)?
-                .iter()
-                .map(|plan| feeds.resolve_links(site, feed, plan));
-            let links = links.collect::<Result<Vec<_>>>()?;
-            for (plan, links) in feeds
-                .plans
-                .entry(feed.name.clone())
-                .or_default()
-                .iter_mut()
-                .zip(links)
-            {
-                plan.links = links;
-            }
-        }
         Ok(feeds)
     }
 
@@ -218,7 +226,7 @@ impl Feeds {
             .entry(name.clone())
             .or_insert((design.clone(), None));
         *frequency = contract.frequency.max(*frequency);
-        self.classified.insert(name.clone(), labels.columns);
+        *self.classified.entry(name.clone()).or_default() = labels.columns;
         let plan = TablePlan {
             table: name.clone(),
             contract,
@@ -296,6 +304,15 @@ impl Landing<'_> {
         };
         Ok(Some(reason))
     }
+}
+
+/// Returns a feed's label, raised to those that its tables already have. A delivery may have the
+/// feed's label in any of its tables, so all get the highest.
+fn label_in_force(feed: &Feed, table_labels: &BTreeMap<TableName, Label>) -> Label {
+    let stored = feed
+        .table_names()
+        .filter_map(|table| table_labels.get(table));
+    stored.fold(feed.label.clone(), |highest, label| highest.join(label))
 }
 
 /// Raises the labels of columns so that they cover the given ones.

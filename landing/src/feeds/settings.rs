@@ -72,13 +72,8 @@ fn require_order_column(feed: &Feed, table: &FeedTable, contract: &Contract) -> 
     };
     let is_ordered = matches!(
         column.kind,
-        ColumnType::Int
-            | ColumnType::Long
-            | ColumnType::Decimal { .. }
-            | ColumnType::Date
-            | ColumnType::Timestamp
-            | ColumnType::Timestamptz
-    );
+        ColumnType::Int | ColumnType::Long | ColumnType::Decimal { .. } | ColumnType::Date
+    ) || column.kind.is_timestamp();
     if !is_ordered {
         return Err(refuse(&format!("which is {}", column.kind))
             .hint("name a column of integers, decimals, dates or timestamps"));

@@ -102,6 +102,16 @@ pub struct Pass {
 }
 
 impl Pass {
+    /// Returns whether this pass did nothing, and left nothing but files that no manifest claims.
+    pub fn found_only_strays(&self) -> bool {
+        self.checked.is_empty()
+            && self.carried_out.is_empty()
+            && self.waiting.is_empty()
+            && self.unsigned.is_empty()
+            && self.set_aside.is_empty()
+            && self.faults.is_empty()
+    }
+
     /// Returns every request that this pass could not take further because of a fault.
     pub fn faulted(&self) -> BTreeSet<RequestId> {
         self.faults.iter().filter_map(|(id, _)| *id).collect()

@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
+use walkdir::WalkDir;
+
+use super::folder::Stamp;
 
 /// Says when the inbox is worth another pass.
 ///
@@ -30,6 +33,18 @@ impl Watcher {
     /// Returns whether the operating system agreed to report changes in the inbox.
     pub fn is_subscribed(&self) -> bool {
         self.events.is_some()
+    }
+
+    /// Returns when each folder of the inbox last gained or lost a file. That is far quicker to find
+    /// out than what the files are, and works on network file systems too.
+    pub fn folder_times(&self) -> Vec<Stamp> {
+        let folders = WalkDir::new(&self.inbox)
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry.file_type().is_dir());
+        folders
+            .filter_map(|folder| Some(Stamp::of(&folder.metadata().ok()?)))
+            .collect()
     }
 
     /// Returns whether there has been an event since the last call.

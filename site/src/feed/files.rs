@@ -210,6 +210,8 @@ fn first_setting_for_tables(feed: &file::Feed) -> Option<&'static str> {
         ("partition_by", !feed.partition_by.is_empty()),
         ("label_column", feed.label_column.is_some()),
         ("watermark", feed.watermark.is_some()),
+        ("format_version", feed.format_version.is_some()),
+        ("delete_files", feed.delete_files.is_some()),
         ("delete_when", feed.delete_when.is_some()),
         ("order_by", feed.order_by.is_some()),
         ("max_rejected_rows", feed.max_rejected_rows.is_some()),

@@ -61,6 +61,11 @@ pub struct FeedTable {
     pub delete_when: Option<String>,
     /// The column whose highest value marks the latest of several changes to one key.
     pub order_by: Option<String>,
+    /// The version of Iceberg's table format, which is 2 or 3.
+    pub format_version: u8,
+    /// Whether a correction that removes few of a file's rows writes a delete file, and not a copy
+    /// of the other rows.
+    pub uses_delete_files: bool,
     /// Whether a delivery of several tables may bring no file for this one.
     pub is_optional: bool,
 }
@@ -87,6 +92,8 @@ impl FeedTable {
             watermark: None,
             delete_when: None,
             order_by: None,
+            format_version: 2,
+            uses_delete_files: true,
             is_optional: false,
         }
     }

@@ -190,6 +190,19 @@ impl Reader<'_> {
             }
             setting => Ok(setting.map(|setting| setting.get_ref().clone())),
         };
+        let format_version = match written
+            .format_version
+            .as_ref()
+            .or(feed.format_version.as_ref())
+        {
+            None => 2,
+            Some(version) if matches!(version.get_ref(), 2 | 3) => *version.get_ref() as u8,
+            Some(version) => {
+                let problem = "this is not a version of Iceberg's format that icelock writes";
+                return self.refuse(version, problem.to_owned(), "write 2 or 3");
+            }
+        };
+
         Ok(FeedTable {
             name,
             object,
@@ -199,6 +212,8 @@ impl Reader<'_> {
             watermark: written.watermark.clone(),
             delete_when: for_upserts(&written.delete_when, &feed.delete_when)?,
             order_by: for_upserts(&written.order_by, &feed.order_by)?,
+            format_version,
+            uses_delete_files: written.delete_files.or(feed.delete_files).unwrap_or(true),
             is_optional: written.optional,
         })
     }

@@ -40,7 +40,9 @@ def run_seed(options, seed):
         return False, "\n".join([heading, *lines[-LAST_LINES:], failure])
     shutil.rmtree(folder)
     kills = sum("-> -9" in line for line in lines)
-    return True, f"seed {seed}: passed {options.steps} steps with {kills} kills in {time.monotonic() - started:.0f} s"
+    deletes = sum("with delete files" in line for line in lines)
+    passed = f"passed {options.steps} steps, {deletes} of them on delete files, with {kills} kills"
+    return True, f"seed {seed}: {passed} in {time.monotonic() - started:.0f} s"
 
 
 def main():

@@ -26,6 +26,9 @@ def commit_from_outside(world, offset):
     unreferenced = [snapshot for snapshot in past if snapshot not in ours.refs.values()]
     branches = [f"staging_{id.replace('-', '_')}" for id in model.deliveries_in("pending")]
     kinds = ["append", "append", "expire", "expire", "delete", "tag", "untag", "branch", "unbranch", "alter", "drop"]
+    if world.site.format_version == 3:
+        # PyIceberg cannot write a table of this version.
+        kinds = ["drop"]
     kind = world.chance.choice(kinds)
     with time_machine.travel(time.time() + offset), in_pyiceberg(world.site.root) as (catalog, table):
         if kind == "expire" and unreferenced:
@@ -91,12 +94,14 @@ def choose_file(world):
     snapshot = table.main if world.happens(0.6) else world.chance.choice(past + branches)
     paths = {
         "data": table.data_files(snapshot),
+        "deletes": table.delete_files(snapshot),
         "manifest": [local(manifest.manifest_path) for manifest in table.manifests(snapshot)],
         "list": [local(table.manifest_list(snapshot))],
         "metadata": [],
         "catalog": [world.site.root / "state/catalog.db"],
     }
-    kind = world.chance.choice(["data", "data", "data", "manifest", "manifest", "list", "metadata", "catalog"])
+    kinds = ["data", "data", "data", "manifest", "manifest", "list", "metadata", "catalog"]
+    kind = "deletes" if world.happens(0.3) and paths["deletes"] else world.chance.choice(kinds)
     if kind == "catalog":
         return paths[kind][0]
     candidates = [path for path in paths[kind] if can_be_rebuilt(world, path)]
@@ -120,7 +125,7 @@ def damage_file(world):
         had = deliveries_in(bytes(content)) if path.suffix == ".parquet" else None
         content[place] ^= 1 << world.chance.randrange(8)
         path.write_bytes(content)
-        if had:
+        if had is not None:
             world.model.damaged_files[hashlib.sha256(content).hexdigest()] = had
     repair(world, stops_commits=is_pointer)
 

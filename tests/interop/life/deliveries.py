@@ -43,6 +43,10 @@ def write_file(world, design, keys, is_sound):
 
 def choose_files(world, design, mode, may_be_unsound):
     """One or two, with no key in common. One may be the very file that an earlier delivery brought."""
+    if mode == "upsert" and world.model.rows and world.happens(0.6):
+        # So few rows change that most files stay, with a delete file.
+        keys = {world.chance.choice(world.model.rows).values["id"] for _ in range(2)}
+        return [write_file(world, design, sorted(keys), is_sound=True)]
     files, free = [], list(KEYS)
     earlier = [file for file in world.sent_files[-8:] if file.names == column_names(design) and file.is_sound]
     if earlier and world.happens(0.2):
@@ -53,14 +57,15 @@ def choose_files(world, design, mode, may_be_unsound):
         taken = {values["id"] for file in files for values in file.records}
         free = [key for key in free if key not in taken] or [len(KEYS) + next(world.numbers)]
         most = 25 if mode == "replace" else 12
-        keys = world.chance.sample(free, world.chance.randint(1, min(most, len(free))))
+        count = most if not world.model.rows else world.chance.randint(1, most)
+        keys = world.chance.sample(free, min(count, len(free)))
         files.append(write_file(world, design, keys, is_sound=not (may_be_unsound and world.happens(0.1))))
     return files
 
 
 def send(world, design, may_be_unsound=False):
     """Puts a delivery into the inbox. Returns the id that it will get, and whether its files are sound."""
-    mode = world.chance.choice(MODES)
+    mode = world.chance.choice([*MODES, "upsert"]) if world.model.rows else "replace"
     files = choose_files(world, design, mode, may_be_unsound)
     world.sent_files += files
     world.sequences[mode] = world.sequences.get(mode, 0) + 1

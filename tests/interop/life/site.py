@@ -60,6 +60,7 @@ label = "{rules.feed_label}"
 signers = ["{rules.operator}"]
 partition_by = {partition_by}
 watermark = "id"
+format_version = {version}
 """
 
 
@@ -82,6 +83,7 @@ class Site:
         self.environment["ICELOCK_TEST_CLOCK"] = str(folder / "clock")
         # While this is set, it gives the failpoint of each command that is attempted.
         self.next_failpoint = None
+        self.format_version = 2
 
     def start(self, design, rules):
         for name in ["keys", "metrics", "rules"]:
@@ -109,7 +111,8 @@ class Site:
             clearance = LOW if name in ("junior", "reader") else HIGH
             sections.append(PERSON.format(name=name, role=role, clearance=clearance))
         partition_by = json.dumps(design.partition_by)
-        sections += [FEED.format(mode=mode, table=TABLE, partition_by=partition_by, rules=rules) for mode in MODES]
+        shared = {"table": TABLE, "partition_by": partition_by, "rules": rules, "version": self.format_version}
+        sections += [FEED.format(mode=mode, **shared) for mode in MODES]
         (self.root / "icelock.toml").write_text("".join(sections))
         self.write_metric_files(design, rules)
 

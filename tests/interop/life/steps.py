@@ -59,7 +59,8 @@ def choose_failpoint(chance):
 
 def check(world, must_restore):
     model, site = world.model, world.site
-    world.log("  checks:")
+    table = world.table()
+    world.log("  checks, with delete files:" if table.delete_files(table.main) else "  checks:")
     if model.is_export_blocked():
         exports.require_refusal(world, "purged")
     else:
@@ -78,6 +79,7 @@ def live(folder, seed, steps, log, restore_every=1):
     """The latest backup is restored whenever any of its files has changed, and also every `restore_every` steps."""
     world = World(folder, seed, log)
     world.model.rules = world.model.rules._replace(is_reviewed=seed % 4 != 3)
+    world.site.format_version = 3 if seed % 3 == 2 else 2
     world.site.start(world.model.design, world.model.rules)
     deliveries.deliver(world)
     backups.back_up(world)

@@ -13,7 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.io.pyarrow import PyArrowFileIO
-from pyiceberg.manifest import read_manifest_list
+from pyiceberg.manifest import DataFileContent, read_manifest_list
+from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
+from pyiceberg.table.puffin import PuffinFile
 
 from .site import TABLE
 
@@ -31,8 +33,20 @@ def _manifests(location, _content):
 
 
 @functools.lru_cache(4096)
-def _data_files(manifest, _content):
-    return [local(entry.data_file.file_path) for entry in manifest.fetch_manifest_entry(FILES)]
+def _files(manifest, _content):
+    """Each file's path, and whether it is a delete file."""
+    files = [entry.data_file for entry in manifest.fetch_manifest_entry(FILES)]
+    return [(local(file.file_path), file.content != DataFileContent.DATA) for file in files]
+
+
+@functools.lru_cache(4096)
+def _deleted_rows(content):
+    """The data file and the position of each row that a delete file names."""
+    if content.startswith(b"PFA1"):
+        (vector,) = deletion_vectors_from_puffin_file(PuffinFile(content))
+        return {(local(vector.referenced_data_file), position) for position in vector.to_vector().to_pylist()}
+    rows = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pylist()
+    return {(local(row["file_path"]), row["pos"]) for row in rows}
 
 
 @functools.lru_cache(4096)
@@ -85,18 +99,26 @@ class Table:
         location = self.manifest_list(snapshot)
         return _manifests(location, local(location).read_bytes())
 
-    def data_files(self, snapshot):
+    def files(self, snapshot):
         manifests = self.manifests(snapshot)
-        return [path for each in manifests for path in _data_files(each, local(each.manifest_path).read_bytes())]
+        return [file for each in manifests for file in _files(each, local(each.manifest_path).read_bytes())]
+
+    def data_files(self, snapshot):
+        return [path for path, is_delete_file in self.files(snapshot) if not is_delete_file]
+
+    def delete_files(self, snapshot):
+        return [path for path, is_delete_file in self.files(snapshot) if is_delete_file]
 
     def rows(self, snapshot, names):
         """Under today's columns. Each is its origin and then the named cells, and they are in order of their origin."""
         rows = []
+        deleted = {row for path in self.delete_files(snapshot) for row in _deleted_rows(path.read_bytes())}
         for path in self.data_files(snapshot):
             assert path.is_relative_to(self.root), f"{path} lies outside the site"
             columns = {id: values for _, id, values in _columns(path.read_bytes())}
             nulls = [None] * len(columns[self.fields["_record"]["id"]])
-            rows += zip(*(columns.get(self.fields[name]["id"], nulls) for name in ORIGIN + names), strict=True)
+            stored = zip(*(columns.get(self.fields[name]["id"], nulls) for name in ORIGIN + names), strict=True)
+            rows += [row for position, row in enumerate(stored) if (path, position) not in deleted]
         return sorted(rows, key=lambda row: row[:2])
 
 

@@ -12,6 +12,7 @@ use arrow::datatypes::{
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use icelock_base::{Context, Result};
+use icelock_contracts::nanos_in_range;
 use icelock_contracts::{Cell, Column, ColumnType, ConversionError, extremes, show_cell};
 
 use super::calendar::{Calendar, FIRST_UNAMBIGUOUS_DAY, ambiguous_timestamp, rebased_day};
@@ -69,7 +70,8 @@ impl Conversion {
         column: &Column,
     ) -> Option<Self> {
         use ColumnType::{
-            Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz,
+            Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, TimestampNs,
+            Timestamptz, TimestamptzNs,
         };
 
         let is_legacy = if is_int96 {
@@ -115,7 +117,7 @@ impl Conversion {
             (number, Int | Long | Float | Double | Decimal { .. }) if number.is_numeric() => {
                 Self::FromNumber
             }
-            (number, Date | Timestamp | Timestamptz)
+            (number, Date | Timestamp | Timestamptz | TimestampNs | TimestamptzNs)
                 if number.is_numeric() && column.epoch().is_some() =>
             {
                 Self::FromCount
@@ -125,10 +127,14 @@ impl Conversion {
                 is_legacy,
             },
             (DataType::Time32(unit) | DataType::Time64(unit), Time)
-            | (DataType::Timestamp(unit, None), Timestamp | Date)
-            | (DataType::Timestamp(unit, Some(_)), Timestamptz) => from_time(unit),
-            (DataType::Timestamp(unit, None), Timestamptz) if is_int96 => from_time(unit),
-            (DataType::Timestamp(_, None), Timestamptz) if column.has_default_zone() => {
+            | (DataType::Timestamp(unit, None), Timestamp | TimestampNs | Date)
+            | (DataType::Timestamp(unit, Some(_)), Timestamptz | TimestamptzNs) => from_time(unit),
+            (DataType::Timestamp(unit, None), Timestamptz | TimestamptzNs) if is_int96 => {
+                from_time(unit)
+            }
+            (DataType::Timestamp(_, None), Timestamptz | TimestamptzNs)
+                if column.has_default_zone() =>
+            {
                 Self::FromLocalTime { is_legacy }
             }
             _ => return None,
@@ -348,9 +354,10 @@ fn fits_its_precision(array: &ArrayRef) -> bool {
     let Some(decimals) = array.as_primitive_opt::<Decimal128Type>() else {
         return false;
     };
-    decimals
-        .validate_decimal_precision(decimals.precision())
-        .is_ok()
+    // A null's place can hold any number, which at worst sends the column the slower way.
+    let limit = 10_u128.saturating_pow(decimals.precision().into());
+    let values = decimals.values().iter();
+    values.fold(true, |fits, value| fits & (value.unsigned_abs() < limit))
 }
 
 fn convert_local_times(source: &ArrayRef, is_legacy: bool, column: &Column) -> Result<TypedColumn> {
@@ -395,11 +402,12 @@ fn convert_times(
             builder.push_null();
             continue;
         };
-        // An INT96 value that was truncated to microseconds gets one nanosecond added, so that it
-        // is refused below.
-        let was_truncated =
-            int96_nanos.is_some_and(|nanos| nanos.value(row) != value.wrapping_mul(1000));
-        let stored = i128::from(value) * nanos_in_unit + i128::from(was_truncated);
+        // An INT96 value is read in microseconds, which reach every year. Its reading in
+        // nanoseconds may have wrapped around, and still gives what those have cut off.
+        let cut_off = int96_nanos.map_or(0, |nanos| {
+            nanos.value(row).wrapping_sub(value.wrapping_mul(1000))
+        });
+        let stored = i128::from(value) * nanos_in_unit + i128::from(cut_off);
         let nanos = if is_legacy {
             rebased_nanos(stored, source.data_type())
         } else {
@@ -419,6 +427,8 @@ fn convert_times(
 fn can_keep_times(times: &ArrayRef, nanos_in_unit: i128, column: &Column) -> bool {
     let nanos_in_table_unit = if column.kind == ColumnType::Date {
         DAY_IN_NANOS
+    } else if column.kind.counts_nanoseconds() {
+        1
     } else {
         1000
     };
@@ -450,6 +460,10 @@ fn rebased_nanos(nanos: i128, stored_as: &DataType) -> Result<i128, ConversionEr
 /// Converts nanoseconds since 1970, or since midnight, to a value of the target type. Fails if
 /// anything would be lost.
 fn time_cell(nanos: i128, target: ColumnType) -> Result<Cell<'static>, ConversionError> {
+    if target.counts_nanoseconds() {
+        return Ok(Cell::Integer(nanos_in_range(nanos)?.into()));
+    }
+
     let micros = nanos / 1000;
     let day = micros.div_euclid(DAY_IN_MICROS);
     if !SUPPORTED_DAYS.contains(&day) {

@@ -53,7 +53,7 @@ impl PlainColumn<'_> {
             ColumnType::Date if !column.has_format() => self.read_primitives::<Date32Type>(
                 column,
                 #[inline(always)]
-                |range| parse_date(text, range),
+                |field| parse_date(text, self.grid.unquoted(field).range),
                 |range| parse_date(text, range),
             ),
             _ => None,
@@ -89,7 +89,7 @@ impl PlainColumn<'_> {
     }
 
     /// Converts each field. `parse_fast` is tried first, on the field as it stands, and must accept
-    /// only text that begins with a digit. `parse_general` gets the other fields that are not null,
+    /// only text that begins with a digit, after any quote. `parse_general` gets the other fields that are not null,
     /// without their quotes.
     fn read_primitives<T: ArrowPrimitiveType>(
         &self,

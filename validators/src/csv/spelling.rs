@@ -41,7 +41,9 @@ impl Spelling {
             ColumnType::Date
             | ColumnType::Time
             | ColumnType::Timestamp
-            | ColumnType::Timestamptz => Some([Self::DayFirst, Self::MonthFirst]),
+            | ColumnType::Timestamptz
+            | ColumnType::TimestampNs
+            | ColumnType::TimestamptzNs => Some([Self::DayFirst, Self::MonthFirst]),
             _ if kind.is_numeric() => Some([Self::DecimalPoint, Self::DecimalComma]),
             _ => None,
         }

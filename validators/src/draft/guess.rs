@@ -366,7 +366,10 @@ fn logical_type(kind: ColumnType) -> &'static str {
         ColumnType::Float | ColumnType::Double | ColumnType::Decimal { .. } => "number",
         ColumnType::Date => "date",
         ColumnType::Time => "time",
-        ColumnType::Timestamp | ColumnType::Timestamptz => "timestamp",
+        ColumnType::Timestamp
+        | ColumnType::Timestamptz
+        | ColumnType::TimestampNs
+        | ColumnType::TimestamptzNs => "timestamp",
         ColumnType::Json => "",
         ColumnType::String | ColumnType::Uuid | ColumnType::Fixed(_) | ColumnType::Binary => {
             "string"
@@ -393,6 +396,8 @@ fn physical_type(kind: ColumnType) -> Option<String> {
         | ColumnType::Float
         | ColumnType::Decimal { .. }
         | ColumnType::Timestamptz
+        | ColumnType::TimestampNs
+        | ColumnType::TimestamptzNs
         | ColumnType::Json
         | ColumnType::Uuid
         | ColumnType::Binary => Some(kind.to_string()),

@@ -100,6 +100,7 @@ impl<R: Read> Chunks<R> {
     fn find_objects(&mut self, chunk: &mut Chunk) -> usize {
         let mut at = 0;
         while let Some(&byte) = chunk.bytes.get(at) {
+            let mut line_breaks = usize::from(byte == b'\n');
             let (length, expect) = match (self.expect, byte) {
                 (same, b' ' | b'\t' | b'\r' | b'\n') => (1, same),
                 (Expect::Anything, b'[') => (1, Expect::FirstElement),
@@ -109,9 +110,11 @@ impl<R: Read> Chunks<R> {
                     Expect::Anything | Expect::Line | Expect::FirstElement | Expect::Element,
                     b'{',
                 ) => {
-                    let Some(length) = object_length(&chunk.bytes[at..]) else {
+                    let Some(extent) = measure_object(&chunk.bytes[at..]) else {
                         break;
                     };
+                    let length = extent.length;
+                    line_breaks = extent.line_breaks;
                     if length as u64 > self.max_record_bytes {
                         break;
                     }
@@ -135,7 +138,7 @@ impl<R: Read> Chunks<R> {
                     break;
                 }
             };
-            self.line += memchr::memchr_iter(b'\n', &chunk.bytes[at..at + length]).count() as u64;
+            self.line += line_breaks as u64;
             at += length;
             self.expect = expect;
         }
@@ -200,12 +203,20 @@ impl<R: Read> Iterator for Chunks<R> {
     }
 }
 
-/// Returns the length of the object at the start of `bytes`, or `None` if it does not end there.
+/// How far an object reaches.
+#[derive(Debug, PartialEq)]
+struct Extent {
+    length: usize,
+    line_breaks: usize,
+}
+
+/// Measures the object at the start of `bytes`. Returns `None` if it does not end there.
 ///
 /// It looks at 64 bytes at a time, with one bit for each byte. At a backslash, or when fewer bytes
-/// are left, it starts again with [`object_length_with_escapes`].
-fn object_length(bytes: &[u8]) -> Option<usize> {
+/// are left, it starts again with [`measure_object_with_escapes`].
+fn measure_object(bytes: &[u8]) -> Option<Extent> {
     let mut in_strings = 0;
+    let mut line_breaks = 0;
     let mut depth = 0_usize;
     for (index, piece) in bytes.as_chunks().0.iter().enumerate() {
         if any_of(piece, [b'\\']) != 0 {
@@ -213,32 +224,45 @@ fn object_length(bytes: &[u8]) -> Option<usize> {
         }
 
         in_strings = simd_masks::inside_quotes(any_of(piece, [b'"']), in_strings);
+        let newlines = any_of(piece, [b'\n']);
         let mut braces = any_of(piece, [b'{', b'}']) & !in_strings;
         while braces != 0 {
             let at = braces.trailing_zeros() as usize;
             if piece[at] == b'{' {
                 depth += 1;
             } else if depth <= 1 {
-                return Some(index * 64 + at + 1);
+                let before_brace = newlines & !(u64::MAX << at);
+                return Some(Extent {
+                    length: index * 64 + at + 1,
+                    line_breaks: line_breaks + before_brace.count_ones() as usize,
+                });
             } else {
                 depth -= 1;
             }
             // This clears the lowest bit that is set.
             braces &= braces - 1;
         }
+        if newlines != 0 {
+            line_breaks += newlines.count_ones() as usize;
+        }
     }
-    object_length_with_escapes(bytes)
+    measure_object_with_escapes(bytes)
 }
 
-/// Does the same as [`object_length`], more slowly, for any bytes.
-fn object_length_with_escapes(bytes: &[u8]) -> Option<usize> {
+/// Does the same as [`measure_object`], more slowly, for any bytes.
+fn measure_object_with_escapes(bytes: &[u8]) -> Option<Extent> {
     let mut at = 0;
     let mut depth = 0_usize;
     loop {
         at += memchr::memchr3(b'"', b'{', b'}', bytes.get(at..)?)? + 1;
         match bytes[at - 1] {
             b'{' => depth += 1,
-            b'}' if depth <= 1 => return Some(at),
+            b'}' if depth <= 1 => {
+                return Some(Extent {
+                    length: at,
+                    line_breaks: memchr::memchr_iter(b'\n', &bytes[..at]).count(),
+                });
+            }
             b'}' => depth -= 1,
             _ => at = end_of_string(bytes, at)?,
         }
@@ -324,15 +348,15 @@ mod tests {
                         "}",
                         "\"",
                         "\"}\"",
-                        "some other bytes",
+                        "some other\nbytes",
                         "a few more of them",
                     ])
                     .unwrap()
             };
             let text = String::from_iter(["{{"].into_iter().chain((0..40).map(piece)));
             assert_eq!(
-                object_length(text.as_bytes()),
-                object_length_with_escapes(text.as_bytes()),
+                measure_object(text.as_bytes()),
+                measure_object_with_escapes(text.as_bytes()),
                 "{text}"
             );
         }

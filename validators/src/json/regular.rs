@@ -45,6 +45,15 @@ struct Layout<'a> {
     member_of_column: Vec<usize>,
 }
 
+/// The bytes before a value, prepared so that they are compared without a call.
+struct Prefix<'a> {
+    bytes: &'a [u8],
+    /// The first 32 bytes, filled up with zeros.
+    padded: [u8x16; 2],
+    /// One bit for each byte of the prefix, or `None` if it has more than 32.
+    mask: Option<u32>,
+}
+
 impl<'a> RegularChunk<'a> {
     /// Returns `None` unless the chunk is regular and its objects have exactly the contract's
     /// columns.
@@ -62,13 +71,14 @@ impl<'a> RegularChunk<'a> {
         } = Layout::parse(&text[first_object.clone()], columns)?;
 
         let bytes = text.as_bytes();
+        let patterns = Vec::from_iter(prefixes.iter().copied().map(Prefix::new));
         let mut kinds = vec![0; prefixes.len()];
         let mut starts =
             Vec::with_capacity((chunk.objects.len() * (prefixes.len() + 1)).min(bytes.len()));
         for (object, _) in &chunk.objects {
             let mut rest = &bytes[object.start..];
-            for (prefix, member_kinds) in prefixes.iter().zip(&mut kinds) {
-                rest = rest.strip_prefix(*prefix)?;
+            for (prefix, member_kinds) in patterns.iter().zip(&mut kinds) {
+                rest = prefix.strip_from(rest)?;
                 starts.push((bytes.len() - rest.len()) as u32);
                 let (length, kind) = scalar_length_and_kind(rest)?;
                 rest = &rest[length..];
@@ -138,6 +148,40 @@ impl<'a> Layout<'a> {
             suffix: &object.as_bytes()[value_end..],
             member_of_column,
         })
+    }
+}
+
+impl<'a> Prefix<'a> {
+    fn new(bytes: &'a [u8]) -> Self {
+        let half = |start: usize| {
+            u8x16::from_array(std::array::from_fn(|at| {
+                bytes.get(start + at).copied().unwrap_or(0)
+            }))
+        };
+        let mask = (1..=32)
+            .contains(&bytes.len())
+            .then(|| u32::MAX >> (32 - bytes.len()));
+        Self {
+            bytes,
+            padded: [half(0), half(16)],
+            mask,
+        }
+    }
+
+    /// Returns what follows the prefix, if `text` begins with it.
+    #[inline(always)]
+    fn strip_from<'t>(&self, text: &'t [u8]) -> Option<&'t [u8]> {
+        let (Some(mask), ([low, high, ..], _)) = (self.mask, text.as_chunks::<16>()) else {
+            return text.strip_prefix(self.bytes);
+        };
+        let equal_low = u8x16::from_array(*low).simd_eq(self.padded[0]).to_bitmask();
+        let equal_high = u8x16::from_array(*high)
+            .simd_eq(self.padded[1])
+            .to_bitmask();
+        if (equal_low | equal_high << 16) & mask != mask {
+            return None;
+        }
+        text.get(self.bytes.len()..)
     }
 }
 

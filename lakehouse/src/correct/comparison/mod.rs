@@ -4,13 +4,14 @@ mod outcome;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use arrow::array::{ArrayRef, AsArray, BooleanBufferBuilder, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use iceberg::spec::Struct;
 use icelock_base::{Error, Monitor, Result, text};
 use icelock_columns::{RowHash, Tally, row_hashes};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
 use icelock_ledger::Effect;
 use icelock_site::Mode;
+use roaring::RoaringBitmap;
 
 use super::upsert::{KeptValues, Order, orders};
 use super::{Merge, SampleRow};
@@ -124,6 +125,7 @@ impl<'a> Comparison<'a> {
             key,
             upsert,
             sender_rows,
+            ..
         } = merge;
         let identity = [DELIVERY_COLUMN, RECORD_COLUMN].map(str::to_owned);
         let key = if sender_rows.is_some() {
@@ -210,17 +212,17 @@ impl<'a> Comparison<'a> {
         })
     }
 
-    /// Compares the delivery with main's files. Returns for each file a mask of the rows that stay,
-    /// or `None` if the delivery cannot touch that file.
+    /// Compares the delivery with main's files. Returns for each file the positions of the rows that
+    /// it loses.
     pub fn compare_with_main(
         &mut self,
         main_files: &[StoredFile],
         written: &Written,
         rounds: u64,
         monitor: &Monitor,
-    ) -> Result<Vec<Option<BooleanBufferBuilder>>> {
-        let mut keep_masks: Vec<Option<BooleanBufferBuilder>> = Vec::new();
-        keep_masks.resize_with(main_files.len(), || None);
+    ) -> Result<Vec<RoaringBitmap>> {
+        let candidates = self.narrow_to_delivered_keys(main_files, written)?;
+        let mut losses = vec![RoaringBitmap::new(); main_files.len()];
 
         for number in 0..rounds {
             let round = Round {
@@ -228,15 +230,48 @@ impl<'a> Comparison<'a> {
                 count: rounds,
             };
             let index = self.index_delivery(written, round)?;
-            for (file, keep_mask) in main_files.iter().zip(&mut keep_masks) {
+            for (file, lost) in candidates.iter().zip(&mut losses) {
                 monitor.check_cancelled()?;
-                if self.may_touch(file, written) {
-                    let keep_mask = keep_mask.get_or_insert_with(|| mask_of_all_rows(file.rows()));
-                    self.compare_file(file, &index, round, keep_mask)?;
+                if file.rows() > 0 && self.may_touch(file, written) {
+                    self.compare_file(file, &index, round, lost)?;
                 }
             }
         }
-        Ok(keep_masks)
+        Ok(losses)
+    }
+
+    /// Returns whether any delivered row takes over values from a row of main.
+    pub fn keeps_values(&self) -> bool {
+        !self.kept_values.is_empty()
+    }
+
+    /// Returns main's files with only the rows that the delivery could change, as far as an index
+    /// tells. Only an upsert leaves the rows of other keys alone.
+    fn narrow_to_delivered_keys(
+        &self,
+        main_files: &[StoredFile],
+        written: &Written,
+    ) -> Result<Vec<StoredFile>> {
+        let mut files = main_files.to_vec();
+        let is_plain_upsert = self.mode == Mode::Upsert && self.sender_rows.is_none();
+        if !is_plain_upsert || !files.iter().any(|file| self.may_touch(file, written)) {
+            return Ok(files);
+        }
+
+        let fields = self.table.metadata.current_schema().as_struct().fields();
+        let key = Vec::from_iter(
+            self.key_columns
+                .iter()
+                .map(|position| fields[*position].clone()),
+        );
+        if let Some(keys) = self.table.keys_in(&written.files, &key)? {
+            for file in &mut files {
+                if self.may_touch(file, written) {
+                    *file = self.table.narrow_to_keys(file, &key, &keys)?;
+                }
+            }
+        }
+        Ok(files)
     }
 
     /// Returns the sorted index of the delivered rows that belong to a round, and notes the
@@ -336,23 +371,29 @@ impl<'a> Comparison<'a> {
         true
     }
 
-    /// Compares one of main's files with a round's index, and clears the bit in `keep_mask` of each
-    /// row that goes.
+    /// Compares one of main's files with a round's index, and adds the position of each row that
+    /// goes to `lost`.
     fn compare_file(
         &mut self,
         file: &StoredFile,
         index: &[DeliveredRow],
         round: Round,
-        keep_mask: &mut BooleanBufferBuilder,
+        lost: &mut RoaringBitmap,
     ) -> Result<()> {
         let table = self.table;
-        let mut rows_read = 0;
+        let to_read = table.positions_to_read(file)?;
+        let mut positions: Box<dyn Iterator<Item = u32>> = match &to_read {
+            Some(positions) => Box::new(positions.iter()),
+            None => Box::new(0..file.stored_rows() as u32),
+        };
+
         table.read(file, |batch| {
+            let positions = Vec::from_iter(positions.by_ref().take(batch.num_rows()));
             let origins = batch
                 .column_by_name(DELIVERY_COLUMN)
                 .and_then(|column| column.as_string_opt::<i32>());
             let origins = match origins {
-                Some(origins) if rows_read + batch.num_rows() <= keep_mask.len() => origins,
+                Some(origins) if positions.len() == batch.num_rows() => origins,
                 _ => {
                     return Err(Error::fault(format!(
                         "{} is not as its manifest says",
@@ -378,7 +419,7 @@ impl<'a> Comparison<'a> {
                     }
                     MainRowOutcome::Untouched => {}
                     MainRowOutcome::Overwritten => {
-                        keep_mask.set_bit(rows_read + row, false);
+                        lost.insert(positions[row]);
                         self.overwritten.add(whole_rows[row]);
                         count_row(&mut self.effect.overwrites, origins.value(row));
                         if let Some(DeliveredRow { position, .. }) = same_key.first()
@@ -392,9 +433,7 @@ impl<'a> Comparison<'a> {
                     }
                 }
             }
-            self.kept_values.remember(batch, &replaced)?;
-            rows_read += batch.num_rows();
-            Ok(())
+            self.kept_values.remember(batch, &replaced)
         })
     }
 
@@ -526,10 +565,4 @@ fn count_row(counts: &mut BTreeMap<String, u64>, delivery: &str) {
             counts.insert(delivery.to_owned(), 1);
         }
     }
-}
-
-fn mask_of_all_rows(rows: u64) -> BooleanBufferBuilder {
-    let mut mask = BooleanBufferBuilder::new(rows as usize);
-    mask.append_n(rows as usize, true);
-    mask
 }

@@ -142,6 +142,7 @@ fn rows_of(lakehouse: &Lakehouse, source: &Source, order: &Order) -> Result<Rows
         key: &merging.key,
         upsert: merging.upsert.as_ref(),
         sender_rows: merging.sender_rows.as_ref(),
+        uses_delete_files: true,
     };
     let correction = table.correct(&written, merge, &order.spill_folder, &Monitor::default())?;
     Ok(correction.kept.with(&correction.fresh))

@@ -47,8 +47,10 @@ fn primitive_trino_type(primitive: &PrimitiveType) -> String {
         PrimitiveType::Double => "DOUBLE",
         PrimitiveType::Date => "DATE",
         PrimitiveType::Time => "TIME(6)",
-        PrimitiveType::Timestamp | PrimitiveType::TimestampNs => "TIMESTAMP(6)",
-        PrimitiveType::Timestamptz | PrimitiveType::TimestamptzNs => "TIMESTAMP(6) WITH TIME ZONE",
+        PrimitiveType::Timestamp => "TIMESTAMP(6)",
+        PrimitiveType::TimestampNs => "TIMESTAMP(9)",
+        PrimitiveType::Timestamptz => "TIMESTAMP(6) WITH TIME ZONE",
+        PrimitiveType::TimestamptzNs => "TIMESTAMP(9) WITH TIME ZONE",
         PrimitiveType::String | PrimitiveType::Uuid => "VARCHAR",
         PrimitiveType::Fixed(_) | PrimitiveType::Binary => "VARBINARY",
     };
@@ -80,8 +82,14 @@ pub fn arrow_type(trino_type: &str) -> Option<DataType> {
         "varchar" | "char" | "uuid" => DataType::Utf8,
         "date" => DataType::Date32,
         "time" if !has_zone => DataType::Time64(TimeUnit::Microsecond),
-        "timestamp" if has_zone => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
-        "timestamp" => DataType::Timestamp(TimeUnit::Microsecond, None),
+        "timestamp" => {
+            let unit = if words.next() == Some("9") {
+                TimeUnit::Nanosecond
+            } else {
+                TimeUnit::Microsecond
+            };
+            DataType::Timestamp(unit, has_zone.then(|| UTC.into()))
+        }
         _ => return None,
     };
     Some(kind)

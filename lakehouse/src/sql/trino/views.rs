@@ -11,6 +11,7 @@ use icelock_ledger::{new_folder, write_id_of_file};
 use super::values::trino_type;
 use crate::commit::Attempt;
 use crate::snapshot::{FOR_A_QUERY, STAGED};
+use crate::stored_file::files_missing_from;
 use crate::{Edit, Lakehouse, Rows, StoredFile, Table, quoted, string_literal};
 
 /// A snapshot of rows that are in no other yet. No branch has it. It is removed when this value is
@@ -122,10 +123,10 @@ impl TemporarySnapshot {
 
         // In the folder of the delivery's own files, the snapshot's files are kept and discarded
         // with them.
-        let delivery_folder = edit
-            .added
-            .iter()
-            .find_map(|file| write_id_of_file(&original.file_name(file)).map(str::to_owned));
+        let entries = edit.added.iter().flat_map(StoredFile::entries);
+        let delivery_folder = entries
+            .filter(|entry| entry.added_by.is_none())
+            .find_map(|entry| write_id_of_file(&original.file_name(&entry)).map(str::to_owned));
         let folder = delivery_folder.unwrap_or_else(|| new_folder("query"));
 
         let _guard = lakehouse.lock_if_rest(&original.name)?;
@@ -178,10 +179,10 @@ impl Drop for TemporarySnapshot {
 /// Returns a snapshot to build on, and the edit that leaves it with exactly the files of `rows`.
 /// That snapshot is main if main has any of the files, and otherwise there is none.
 fn parent_and_edit(rows: &Rows) -> Result<(Option<i64>, Edit)> {
-    let wanted = uris(&rows.files);
     let main = rows.table.main();
     let main_files = rows.table.live_files(main)?;
-    if !main_files.iter().any(|file| wanted.contains(file.uri())) {
+    let removed = files_missing_from(&main_files, &rows.files);
+    if removed.len() == main_files.len() {
         return Ok((
             None,
             Edit {
@@ -191,19 +192,9 @@ fn parent_and_edit(rows: &Rows) -> Result<(Option<i64>, Edit)> {
         ));
     }
 
-    let on_main = uris(&main_files);
     let edit = Edit {
-        added: rows
-            .files
-            .iter()
-            .filter(|file| !on_main.contains(file.uri()))
-            .cloned()
-            .collect(),
-        removed: main_files
-            .iter()
-            .filter(|file| !wanted.contains(file.uri()))
-            .cloned()
-            .collect(),
+        added: files_missing_from(&rows.files, &main_files),
+        removed,
         ..Edit::default()
     };
     Ok((main, edit))

@@ -1,21 +1,24 @@
-//! Reading another engine's table that has delete files. icelock writes none itself.
+//! Reading another engine's table that has delete files, which may be of any kind.
 
 use std::collections::HashMap;
 
 use futures::TryStreamExt;
 use iceberg::TableIdent;
 use iceberg::scan::FileScanTask;
-use iceberg::spec::DataContentType;
 use icelock_base::{Context, Result};
 
-use crate::{Rows, Table};
+use crate::{Rows, StoredFile, Table};
 
 impl Table {
-    /// Works like [`Self::rows`], and leaves out the rows that the snapshot's delete files remove.
+    /// Works like [`Self::rows`], and also applies the delete files of another engine's table.
     pub(crate) fn undeleted_rows(&self, snapshot: Option<i64>) -> Result<Rows> {
+        if self.is_ours() {
+            return self.rows(snapshot);
+        }
+
         let mut files = self.live_files(snapshot)?;
         let all_files = files.len();
-        files.retain(|stored| stored.file.content_type() == DataContentType::Data);
+        files.retain(StoredFile::is_data);
 
         if let Some(snapshot) = snapshot
             && files.len() < all_files
@@ -33,7 +36,7 @@ impl Table {
                 .collect();
             for file in &mut files {
                 let own = deletes.get(file.uri()).copied().unwrap_or_default();
-                file.deletes = own.to_vec();
+                file.foreign_deletes = own.to_vec();
             }
         }
         Ok(self.rows_of(files)?.in_snapshot(snapshot))

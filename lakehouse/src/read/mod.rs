@@ -1,6 +1,8 @@
 //! Reads data files under the table's present columns, which are matched with each file's columns
 //! by field id.
 
+mod own;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -18,10 +20,14 @@ use iceberg::metadata_columns::RESERVED_FIELD_ID_FILE;
 use iceberg::scan::FileScanTask;
 use iceberg::spec::{NameMapping, NestedFieldRef, Schema, Transform, Type};
 use icelock_base::{Context, Result};
+use roaring::RoaringBitmap;
 
+use self::own::FileScan;
 use crate::{StoredFile, Table, types};
 
 const BATCH_ROWS: usize = 8192;
+/// Up to this many wanted rows of a large file are fetched on all cores, and held in memory.
+const MAX_ROWS_FETCHED_AT_ONCE: u64 = 16 << 10;
 
 pub(crate) type Batches = BoxStream<'static, iceberg::Result<RecordBatch>>;
 
@@ -64,7 +70,7 @@ impl Share {
 
     /// Returns whether a file is large enough to be split among the readers.
     pub fn is_large(file: &StoredFile) -> bool {
-        file.size_in_bytes() >= Self::LARGE_BYTES && file.deletes.is_empty()
+        file.size_in_bytes() >= Self::LARGE_BYTES && file.foreign_deletes.is_empty()
     }
 
     /// Returns the files of which this reader reads all or a part.
@@ -76,8 +82,8 @@ impl Share {
             .collect()
     }
 
-    /// Returns this reader's range of a file's bytes. A row group belongs to the range that
-    /// contains its middle.
+    /// Returns this reader's range of a file's bytes. Each row group belongs to one range, and the
+    /// ranges follow the order of the rows.
     fn byte_range(self, file: &StoredFile) -> Range<u64> {
         let size = file.size_in_bytes();
         if !Self::is_large(file) {
@@ -137,6 +143,12 @@ impl Table {
         mut visit: impl FnMut(&RecordBatch) -> Result<()>,
     ) -> Result<()> {
         let failed = format!("cannot read {}", self.file_name(file));
+        if file.wanted.is_some() && file.rows() <= MAX_ROWS_FETCHED_AT_ONCE && Share::is_large(file)
+        {
+            let batches = self.fetch_on_all_cores(file, fields).or_fault(&failed)?;
+            return batches.iter().try_for_each(visit);
+        }
+
         // The iceberg crate's reader has to be built inside the runtime.
         let open = async { self.batches(std::slice::from_ref(file), fields, Share::WHOLE) };
         let mut batches = self.runtime.block_on(open).or_fault(&failed)?;
@@ -147,9 +159,33 @@ impl Table {
         Ok(())
     }
 
-    /// Streams these fields from one reader's share of some files. The iceberg crate's reader does
-    /// not follow a change inside a nested column, so each file is read as it was written, and is
-    /// then converted.
+    /// Reads a file's wanted rows, in order. Each of them may cost a page in every column.
+    fn fetch_on_all_cores(
+        &self,
+        file: &StoredFile,
+        fields: &[NestedFieldRef],
+    ) -> iceberg::Result<Vec<RecordBatch>> {
+        let readers = *icelock_columns::CORES;
+        let mut tasks = Vec::new();
+        for number in 0..readers {
+            let share = Share { number, readers };
+            let batches = self.batches(std::slice::from_ref(file), fields, share)?;
+            tasks.push(self.runtime.spawn(batches.try_collect::<Vec<_>>()));
+        }
+
+        let mut batches = Vec::new();
+        for task in tasks {
+            batches.extend(
+                self.runtime
+                    .block_on(task)
+                    .map_err(std::io::Error::from)??,
+            );
+        }
+        Ok(batches)
+    }
+
+    /// Streams these fields from one reader's share of some files. Each file is read as it was
+    /// written, and is then converted, so that a change inside a nested column is followed too.
     pub(crate) fn batches(
         &self,
         files: &[StoredFile],
@@ -167,7 +203,11 @@ impl Table {
 
         let mut streams = Vec::new();
         for alike in files.chunk_by(|a, b| self.are_read_alike(a, b)) {
-            streams.push(self.stream_alike_files(alike, &scan)?);
+            streams.push(if self.is_ours() {
+                self.stream_own_files(alike, &scan)?
+            } else {
+                self.stream_foreign_files(alike, &scan)?
+            });
         }
         Ok(stream::iter(streams)
             .map(iceberg::Result::Ok)
@@ -175,29 +215,62 @@ impl Table {
             .boxed())
     }
 
-    /// Streams one or more files that are all read with the same schema and the same constant
-    /// columns.
-    fn stream_alike_files(
+    /// Streams one or more of our own files, which were all written with the same schema.
+    fn stream_own_files(&self, files: &[StoredFile], scan: &Scan<'_>) -> iceberg::Result<Batches> {
+        let file_fields = fields_to_read(&files[0].layout.schema, scan.fields, &[]);
+        let mut file_scans = Vec::new();
+        for file in files.iter().filter(|file| file.rows() > 0) {
+            file_scans.push(FileScan {
+                store: self.files.clone(),
+                file: file.clone(),
+                positions: self
+                    .positions_to_read(file)
+                    .map_err(std::io::Error::other)?,
+                field_ids: file_fields.iter().map(|field| field.id).collect(),
+                share: scan.share,
+            });
+        }
+
+        let converter = BatchConverter {
+            constants: Vec::new(),
+            source_fields: file_fields,
+            wanted_fields: scan.fields.to_vec(),
+            arrow_schema: scan.arrow_schema.clone(),
+        };
+        let batches = stream::iter(file_scans).then(FileScan::open).try_flatten();
+        Ok(batches.map(move |batch| converter.convert(&batch?)).boxed())
+    }
+
+    /// Returns the positions of the rows that reading a file gives, or `None` if it gives all.
+    pub(crate) fn positions_to_read(
+        &self,
+        file: &StoredFile,
+    ) -> Result<Option<Arc<RoaringBitmap>>> {
+        if file.wanted.is_some() || file.delete_file.is_none() {
+            return Ok(file.wanted.clone());
+        }
+
+        let mut positions = RoaringBitmap::new();
+        positions.insert_range(0..file.stored_rows() as u32);
+        Ok(Some(Arc::new(positions - self.deleted_positions(file)?)))
+    }
+
+    /// Streams one or more of another engine's files, which all have the same constant columns.
+    fn stream_foreign_files(
         &self,
         files: &[StoredFile],
         scan: &Scan<'_>,
     ) -> iceberg::Result<Batches> {
         let first = &files[0];
-        let schema = if self.is_ours() {
-            &first.layout.schema
-        } else {
-            self.metadata.current_schema()
-        };
+        let schema = self.metadata.current_schema();
         let (constant_fields, constants) = self.partition_columns(first)?;
         let file_fields = fields_to_read(schema, scan.fields, &constant_fields);
 
         let mut field_ids: Vec<i32> = file_fields.iter().map(|field| field.id).collect();
-        if !self.is_ours() {
-            // The reader takes a file's columns for the wanted ones if their types happen to agree,
-            // even where the file lacks those. If it is also asked for a column that no file has,
-            // it goes by field id.
-            field_ids.push(RESERVED_FIELD_ID_FILE);
-        }
+        // The reader takes a file's columns for the wanted ones if their types happen to agree, even
+        // where the file lacks those. If it is also asked for a column that no file has, it goes by
+        // field id.
+        field_ids.push(RESERVED_FIELD_ID_FILE);
 
         let tasks: Vec<iceberg::Result<FileScanTask>> = files
             .iter()
@@ -258,16 +331,13 @@ impl Table {
 
     /// Returns the columns that a file's identity partitions give, and each one's value as an array
     /// of one row. A file that another engine adopted from a folder such as `region=north` has no
-    /// such column itself. Our own files have all their columns.
+    /// such column itself.
     fn partition_columns(
         &self,
         stored: &StoredFile,
     ) -> iceberg::Result<(Vec<NestedFieldRef>, Vec<ArrayRef>)> {
         let mut fields = Vec::new();
         let mut values = Vec::new();
-        if self.is_ours() {
-            return Ok((fields, values));
-        }
 
         let columns = self.metadata.current_schema().as_struct();
         for (partition, value) in stored
@@ -310,7 +380,7 @@ impl Scan<'_> {
             .with_data_file_format(file.file_format())
             .with_schema(schema.clone())
             .with_project_field_ids(field_ids.to_vec())
-            .with_deletes(stored.deletes.clone())
+            .with_deletes(stored.foreign_deletes.clone())
             .with_case_sensitive(true)
             .with_name_mapping(self.name_mapping.clone())
             .build()
