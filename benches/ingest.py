@@ -35,7 +35,13 @@ class Bench:
         self.duckdb: Any = importlib.import_module("duckdb")
 
     def site(self, has_key: bool = False, partition_by: tuple[str, ...] = ()) -> Site:
-        return Site(self.binary, self.folder / "site", self.rules, contract(has_key), f"partition_by = {json.dumps(partition_by)}")
+        return Site(
+            self.binary,
+            self.folder / "site",
+            self.rules,
+            contract(has_key),
+            f"partition_by = {json.dumps(partition_by)}",
+        )
 
     def ingest(self, site: Site) -> Run:
         run, printed = measure([self.binary, "ingest", "--json"], site.root)

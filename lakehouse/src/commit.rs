@@ -11,6 +11,7 @@ use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
 use icelock_base::{Context, Error, Result};
 use icelock_site::{Layout, Lock, TableName, failpoint};
 use icelock_store::{Address, Store};
+use serde_json::value::RawValue;
 use tokio::runtime::Handle;
 
 use crate::catalog::{Catalog, Move, RestCatalog, SqlCatalog, Transacted};
@@ -36,6 +37,12 @@ pub struct Lakehouse {
 struct CachedMetadata {
     table: Table,
     json: Vec<u8>,
+}
+
+/// A table's next version with the text of its metadata, which a commit stores twice.
+pub(crate) struct EncodedTable {
+    pub table: Table,
+    pub json: Box<RawValue>,
 }
 
 /// The outcome of one attempt to commit. Losing a race is an ordinary outcome, and not an error.
@@ -179,14 +186,23 @@ impl Lakehouse {
     /// way in which a table changes. After an error the outcome is unknown, so no file may be
     /// deleted.
     pub(crate) fn swap(&self, base: &Table, after: Table) -> Result<Attempt<Table>> {
+        self.swap_encoded(base, &after.encode()?)
+    }
+
+    /// Works like [`Self::swap`], for a version that is encoded already.
+    pub(crate) fn swap_encoded(
+        &self,
+        base: &Table,
+        after: &EncodedTable,
+    ) -> Result<Attempt<Table>> {
         match &*self.catalog {
             Catalog::Rest(catalog) => {
                 self.layout.locks().confirm()?;
                 failpoint::around("committing to the REST catalog", || {
-                    catalog.commit(base, &after)
+                    catalog.commit(base, &after.table)
                 })
             }
-            Catalog::Sql(catalog) => self.swap_pointer(catalog, base, &after),
+            Catalog::Sql(catalog) => self.swap_pointer(catalog, base, after),
         }
     }
 
@@ -373,7 +389,7 @@ impl Lakehouse {
         &self,
         catalog: &SqlCatalog,
         base: &Table,
-        after: &Table,
+        after: &EncodedTable,
     ) -> Result<Attempt<Table>> {
         let (written, file_name) = write_metadata_file(base, after)?;
         let after = written.table.clone();
@@ -391,7 +407,7 @@ impl Lakehouse {
     pub(crate) fn swap_pointers(
         &self,
         catalog: &SqlCatalog,
-        versions: &[(Table, Table)],
+        versions: &[(Table, EncodedTable)],
     ) -> Result<Transacted> {
         let mut file_names = Vec::new();
         let mut sizes = Vec::new();
@@ -402,27 +418,27 @@ impl Lakehouse {
             moves.push(Move {
                 table: &base.name,
                 from: base.pointer.as_deref(),
-                to: after.uri(&file_name),
+                to: after.table.uri(&file_name),
             });
             file_names.push(file_name);
         }
         if catalog.swap_all(&moves)? {
             for ((base, after), size) in versions.iter().zip(sizes) {
-                after.delete_superseded_metadata(base, size);
+                after.table.delete_superseded_metadata(base, size);
             }
             return Ok(Transacted::Committed);
         }
         for ((_, after), file_name) in versions.iter().zip(file_names) {
-            after.files.delete([file_name])?;
+            after.table.files.delete([file_name])?;
         }
         Ok(Transacted::Conflict)
     }
 }
 
 /// Writes the metadata of a table's next version, and returns that version with the file's name.
-fn write_metadata_file(base: &Table, after: &Table) -> Result<(CachedMetadata, String)> {
-    let json = serde_json::to_vec(&*after.metadata)
-        .or_fault(format_args!("cannot change {}", base.name))?;
+fn write_metadata_file(base: &Table, encoded: &EncodedTable) -> Result<(CachedMetadata, String)> {
+    let after = &encoded.table;
+    let json = encoded.json.get().as_bytes().to_vec();
 
     // A repair goes on from an earlier version than the catalog has, or from one that the
     // catalog has lost.
@@ -441,6 +457,12 @@ fn write_metadata_file(base: &Table, after: &Table) -> Result<(CachedMetadata, S
 }
 
 impl Table {
+    pub(crate) fn encode(self) -> Result<EncodedTable> {
+        let json = serde_json::value::to_raw_value(&*self.metadata)
+            .or_fault(format_args!("cannot change {}", self.name))?;
+        Ok(EncodedTable { table: self, json })
+    }
+
     /// Returns the table as it would be after these updates. Nothing is committed.
     pub(crate) fn apply(&self, updates: Vec<TableUpdate>) -> Result<Self> {
         let mut refs = BTreeMap::clone(&self.refs);

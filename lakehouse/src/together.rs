@@ -93,6 +93,11 @@ impl Lakehouse {
             Catalog::Sql(catalog) => self.swap_pointers(catalog, &versions)?,
             Catalog::Rest(catalog) => {
                 self.layout.locks().confirm()?;
+                let versions = Vec::from_iter(
+                    versions
+                        .into_iter()
+                        .map(|(base, after)| (base, after.table)),
+                );
                 failpoint::around("committing to the REST catalog", || {
                     catalog.commit_all(&versions)
                 })?

@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use iceberg::TableUpdate;
 use iceberg::spec::MAIN_BRANCH;
-use icelock_base::{Context, Digest, Error, FileDigest, Monitor, Result, random_hex, text};
+use icelock_base::{Digest, Error, FileDigest, Monitor, Result, random_hex, text};
 use icelock_ledger::{Approved, Commit, Entry, Event, Hold, Ledger, Made};
 use icelock_site::{Lock, LockName, TableName};
 
+use crate::commit::EncodedTable;
 use crate::commit::{Attempt, missing_table_error, needs_repair};
 use crate::properties::{COMMIT, LABEL};
 use crate::snapshot::{DIGEST, PreparedSnapshot, REQUEST, is_staged, move_branch};
@@ -52,7 +53,7 @@ pub struct TableChange {
 
 /// A table's next version, whose note is written, and the entries that record it.
 pub(crate) struct PreparedCommit {
-    pub after: Table,
+    pub after: EncodedTable,
     pub entries: Vec<Entry>,
 }
 
@@ -219,7 +220,7 @@ impl TableTransaction<'_> {
     }
 
     fn swap_and_record(&mut self, base: &Table, prepared: PreparedCommit) -> Result<Attempt<()>> {
-        let Attempt::Done(table) = self.lakehouse.swap(base, prepared.after)? else {
+        let Attempt::Done(table) = self.lakehouse.swap_encoded(base, &prepared.after)? else {
             return Ok(Attempt::Conflict);
         };
         self.table = table;
@@ -246,6 +247,7 @@ impl TableTransaction<'_> {
             self.add_lost_snapshots(&mut commit, &after.name, &change.lost_snapshots)?;
             entry.commit = Some(commit.into());
         }
+        let after = after.encode()?;
         self.write_commit_note(&after, &token, &entries)?;
         Ok(PreparedCommit { after, entries })
     }
@@ -323,14 +325,21 @@ impl TableTransaction<'_> {
     }
 
     /// Writes the signed note that has a commit's ledger entries, and a copy of its metadata.
-    fn write_commit_note(&self, after: &Table, token: &str, entries: &[Entry]) -> Result<()> {
-        let metadata = serde_json::value::to_raw_value(&*after.metadata)
-            .or_fault("cannot encode a table's metadata")?;
+    fn write_commit_note(
+        &self,
+        after: &EncodedTable,
+        token: &str,
+        entries: &[Entry],
+    ) -> Result<()> {
+        let metadata = after.json.clone();
         let note =
             self.ledger
                 .read()?
                 .write_note(token_of(self.last.as_ref()), entries, metadata)?;
-        after.files.write(&commit_note_name(token), note.as_bytes())
+        after
+            .table
+            .files
+            .write(&commit_note_name(token), note.as_bytes())
     }
 
     /// Appends the entries of a commit to the ledger, all at once. Does nothing unless the last of

@@ -197,7 +197,9 @@ def test_no_deleted_row_leaves_in_a_transfer(years, tmp_path, format_version):
     theirs, ours = site.table(), far.site.table("lake.copy")
     assert len(ours.snapshots()) == 3
     for snapshot in ours.snapshots():
-        scans = (table.scan(snapshot_id=snapshot.snapshot_id, selected_fields=("id", "value")) for table in (theirs, ours))
+        scans = (
+            table.scan(snapshot_id=snapshot.snapshot_id, selected_fields=("id", "value")) for table in (theirs, ours)
+        )
         sent, taken = (scan.to_arrow().sort_by("id").to_pylist() for scan in scans)
         assert sent == taken
     verify(far.site)

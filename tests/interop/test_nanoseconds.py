@@ -42,7 +42,7 @@ def test_every_format_brings_nanoseconds_and_keys_differ_by_one(ticks, tmp_path)
     expected = [(NOON + 1, 7000, 3), (NOON + 2, NOON + 5 * 10**8, 2), (NOON + 3, None, 4)]
     assert stored(ticks) == expected
     assert "12:00:00.000000003" in ticks.table("sales.orders").properties["icelock.watermark.high"]
-    (found,) = ticks.sql("SELECT n, \"at\" FROM orders WHERE \"at\" = '2024-01-01T12:00:00.000000002Z'")
+    (found,) = ticks.sql('SELECT n, "at" FROM orders WHERE "at" = \'2024-01-01T12:00:00.000000002Z\'')
     assert found[0] == 2 and "12:00:00.000000002" in found[1]
     traced = ticks.run("trace", "sales.orders", "--where", "at=2024-01-01T12:00:00.000000002Z", "--key", "auditor")
     assert [delivery["id"] for delivery in traced["deliveries"]] == ["I-2"]

@@ -4,6 +4,7 @@ use arrow::array::{
     Array, ArrayRef, ArrowPrimitiveType, AsArray, PrimitiveArray, RecordBatch, UInt32Array,
 };
 use arrow::compute::take_arrays;
+use arrow::compute::{max, min};
 use arrow::datatypes::{Float64Type, Int64Type};
 use arrow::row::{RowConverter, Rows as EncodedRows, SortField};
 use foldhash::{HashMap, HashMapExt};
@@ -71,10 +72,11 @@ impl Reader {
             self.groups.shares.iter_mut().zip(tallies.chunks(2))
         {
             let values = as_numbers::<Float64Type>(&columns[1])?;
+            let nulls = values.nulls();
             let members_with_value = members
                 .iter()
                 .copied()
-                .filter(|(row, _)| values.is_valid(*row));
+                .filter(|(row, _)| nulls.is_none_or(|nulls| nulls.is_valid(*row)));
 
             if unit_sql.is_none() {
                 for (row, group) in members_with_value {
@@ -324,6 +326,9 @@ fn find_twins(keys: &[ArrayRef]) -> Vec<u32> {
     // All rows begin as twins, and each column tells more of them apart.
     let mut twins: Vec<u32> = vec![0; row_count];
     for column in keys {
+        if is_constant_number(column) {
+            continue;
+        }
         let value_ids = identify_values(column, row_count, cache_slots);
         let mut recent = RecentCache::new(cache_slots);
         for ((twin, value_id), row) in twins.iter_mut().zip(value_ids).zip(0..) {
@@ -332,6 +337,14 @@ fn find_twins(keys: &[ArrayRef]) -> Vec<u32> {
         }
     }
     twins
+}
+
+/// Returns whether a column has one integer throughout, as that of the rows' parts mostly has.
+fn is_constant_number(column: &ArrayRef) -> bool {
+    let Some(numbers) = column.as_primitive_opt::<Int64Type>() else {
+        return false;
+    };
+    numbers.null_count() == 0 && min(numbers) == max(numbers)
 }
 
 /// Returns a number for each row of a column. Rows with the same number have the same value, though
