@@ -10,6 +10,9 @@ use crate::{ConversionError, TimeFormat};
 const DAYS_BEFORE_1970: i32 = 719_163;
 const MICROS_PER_SECOND: i64 = 1_000_000;
 pub(crate) const NANOS_PER_SECOND: i128 = 1_000_000_000;
+/// Why a timestamp is refused that only a column of nanoseconds could hold.
+pub const NEEDS_NANOSECONDS: &str = "is finer than a microsecond, and would be cut: the types `timestamp_ns` and \
+     `timestamptz_ns` keep nanoseconds";
 const LEAP_SECOND: &str = "is a leap second, which a table cannot hold";
 /// The last year for which chrono-tz lists the changes of the clocks.
 const LAST_LISTED_YEAR: i32 = 2099;
@@ -254,6 +257,10 @@ impl Parts {
     /// Returns the microseconds since 1970 of this time of day, on the day that begins at the second
     /// `day_start`.
     fn micros_after(&self, day_start: i64) -> Result<i64, ConversionError> {
+        let nanos = self.time.unwrap_or_default().nanosecond();
+        if nanos % 1000 != 0 {
+            return Err(NEEDS_NANOSECONDS.into());
+        }
         Ok(day_start * MICROS_PER_SECOND + self.micros_of_day()?)
     }
 
@@ -277,7 +284,11 @@ impl Parts {
 pub fn nanos_in_range(nanos: i128) -> Result<i64, ConversionError> {
     match i64::try_from(nanos) {
         Ok(nanos) if nanos.unsigned_abs() < i64::MAX.unsigned_abs() => Ok(nanos),
-        _ => Err("lies outside September 1677 to April 2262, which nanoseconds can reach".into()),
+        _ => Err(
+            "lies outside what nanoseconds can reach, from 1677-09-21 00:12:43.145224194 to \
+             2262-04-11 23:47:16.854775806"
+                .into(),
+        ),
     }
 }
 

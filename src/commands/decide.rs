@@ -249,7 +249,10 @@ fn report_problems_after_decision(view: &RequestView) -> Status {
             view.id
         );
         terminal::warning(
-            "its approvals have lapsed, since it is no longer what was approved",
+            &format!(
+                "the approvals have lapsed, since {} is no longer what was approved",
+                view.id
+            ),
             "",
             Some(&hint),
         );

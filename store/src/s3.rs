@@ -381,6 +381,10 @@ impl S3 {
         let hint = match (response.status, code.as_str()) {
             (_, "NoSuchBucket") => "create that bucket, or correct its name under [storage]",
             (_, "RequestTimeTooSkewed") => "set this machine's clock right",
+            (403, _) if method == "PUT" && key.ends_with(".puffin") => {
+                "if this is a table bucket that takes no Puffin files, as SeaweedFS's are, set \
+                 `delete_files = false` on the feed"
+            }
             (300..=403, _) => {
                 "check the credentials, their rights, and the region under [storage.s3]"
             }

@@ -30,11 +30,24 @@ def format_version():
     return 2
 
 
+def test_a_bucket_that_refuses_deletion_vectors_names_the_remedy(site, place):
+    place.house_with_rest(site)
+    site.add_feed("rows", "lake.rows", mode="upsert", format_version=3)
+    site.init().publish(rows(0, 12))
+    site.pack(rows(0, 1, "corrected"))
+    assert "delete_files = false" in site.fails("ingest")
+    site.settings["feeds"]["rows"]["delete_files"] = False
+    site.init().run("ingest")
+    site.approve("I-2")
+    assert sql(site, "SELECT id, part, value FROM lake.rows ORDER BY id") == ALL_ROWS[:12]
+
+
 @pytest.fixture(params=["embedded", "postgres", "rest"])
 def url(request, site, place, format_version):
     """The table has the ids 0 to 23, a delete file, a hold on the first twelve, and a pending delivery."""
     {"embedded": lambda site: None, "postgres": place.house, "rest": place.house_with_rest}[request.param](site)
-    site.add_feed("rows", "lake.rows", mode="upsert", format_version=format_version)
+    takes_delete_files = (request.param, format_version) != ("rest", 3)
+    site.add_feed("rows", "lake.rows", mode="upsert", format_version=format_version, delete_files=takes_delete_files)
     site.init().publish(rows(0, 12))
     site.as_auditor("table", "hold", "lake.rows", "--name", "inquiry", "--for", "7y")
     site.publish(rows(0, 1, "corrected") + rows(12, 12))

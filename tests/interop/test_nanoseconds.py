@@ -58,5 +58,57 @@ def test_a_time_that_the_type_cannot_hold_is_refused(ticks, time, cause):
     ticks.refuses(ticks.signed("orders.csv", csv("at,local,n", f"{time},,1")), cause)
 
 
+@pytest.fixture
+def mixed(lake):
+    """In the row 1, `fine` is 500 ns after `coarse`."""
+    columns = [{"name": "id", "logicalType": "integer", "primaryKey": True}]
+    columns += [{"name": "fine", "physicalType": "timestamp_ns"}, {"name": "coarse", "logicalType": "timestamp"}]
+    lake.objects = [{"name": "rows", "properties": columns}]
+    lake.feed["readers"] = ["ana", {"name": "cy", "where": "id = 1 AND fine <= coarse"}]
+    lake.configure(format_version=3, mode="upsert", delete_when="fine = coarse")
+    lake.approve(lake.send(csv("id,fine,coarse", "1,2025-01-01T00:00:00.000000500,2025-01-01T00:00:00")))
+    return lake
+
+
+def test_columns_of_both_units_are_compared_exactly_and_never_mixed_silently(mixed):
+    assert mixed.sql("SELECT fine > coarse, fine = coarse, coarse < fine FROM orders") == [(True, False, True)]
+    assert mixed.sql("SELECT id FROM orders", person="cy") == []
+    assert mixed.sql("SELECT count(*) FROM orders a JOIN orders b ON a.fine = b.coarse") == [(0,)]
+    assert mixed.sql("SELECT CAST(fine AS TIMESTAMP(6)) = coarse, coarse < now() FROM orders") == [(True, True)]
+    lossy = ["fine - coarse", "coalesce(fine, coarse)", "CASE WHEN id = 1 THEN fine ELSE coarse END", "[fine, coarse]"]
+    lossy += ["coarse IN (SELECT fine FROM orders)", "coarse BETWEEN fine AND fine"]
+    queries = [f"SELECT id FROM orders WHERE ({expression}) IS NOT NULL" for expression in lossy]
+    queries += ["SELECT fine FROM orders UNION SELECT coarse FROM orders"]
+    queries += ["SELECT 1 FROM (SELECT fine t FROM orders) a JOIN (SELECT coarse t FROM orders) b USING (t)"]
+    for query in queries:
+        assert "TIMESTAMP(9)" in mixed.refusal(query), query
+
+
+def test_a_literal_is_compared_exactly_with_microseconds(mixed):
+    mixed.approve(mixed.send(csv("id,fine,coarse", "2,2262-01-01T00:00:00,9999-12-31T00:00:00"), "second.csv"))
+    after, before = "'2025-01-01T00:00:00.000000001'", "'2024-12-31T23:59:59.999999999'"
+    expected = {
+        "coarse = '9999-12-31T00:00:00'": [2],
+        "coarse < TIMESTAMP '9999-12-31 00:00:00'": [1],
+        "coarse < DATE '9999-12-31'": [1],
+        "coarse IN ('9999-12-31', '2025-01-01 01:00:00+01:00')": [1, 2],
+        "fine < coarse AND fine < DATE '9999-12-31'": [2],
+        f"coarse < {after}": [1],
+        f"{after} <= coarse": [2],
+        f"coarse <= {before}": [],
+        f"{before} < coarse": [1, 2],
+        f"coarse BETWEEN {after} AND '9999-12-31'": [2],
+    }
+    for condition, ids in expected.items():
+        assert mixed.sql(f"SELECT id FROM orders WHERE {condition} ORDER BY id") == [(id,) for id in ids], condition
+    assert "finer than the microseconds" in mixed.refusal(f"SELECT id FROM orders WHERE coarse = {after}")
+
+
+def test_a_draft_has_microseconds_for_what_pandas_writes(ticks, tmp_path):
+    pq.write_table(pa.table({"at": pa.array([NOON], pa.timestamp("ns"))}), tmp_path / "sample.parquet")
+    draft = ticks.text("contract", "infer", tmp_path / "sample.parquet")
+    assert "logicalType: timestamp" in draft and "_ns" not in draft
+
+
 def test_version_2_has_no_such_type(ticks):
     assert "format_version = 3" in ticks.configure(status=2, format_version=2)

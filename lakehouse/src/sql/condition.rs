@@ -15,6 +15,7 @@ use icelock_base::{Context, Result};
 use super::limits::Limits;
 use super::local::calls_volatile_function;
 use super::names::{fold_case, parse_condition};
+use super::times;
 
 /// A condition such as `op = 'D'`.
 pub struct Condition {
@@ -62,9 +63,8 @@ impl Condition {
             .with_schema(Arc::new(logical_schema.clone()))
             .build();
         let simplifier = ExprSimplifier::new(context);
-        let logical = simplifier
-            .coerce(logical, &logical_schema)
-            .map_err(describe)?;
+        let coerce = |settled| simplifier.coerce(settled, &logical_schema);
+        let logical = times::coerce_exactly(logical, &logical_schema, coerce).map_err(describe)?;
         let logical = simplifier.simplify(logical).map_err(describe)?;
         let expression = state
             .create_physical_expr(logical, &logical_schema)

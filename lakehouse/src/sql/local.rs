@@ -22,7 +22,7 @@ use icelock_site::TableName;
 use tokio::runtime::Handle;
 
 use super::names::{self, fold_case};
-use super::{QueryFailure, Rows, grain, overflow};
+use super::{QueryFailure, Rows, grain, overflow, times};
 
 /// Sorting and grouping spill to disk beyond this much memory.
 const MEMORY_BYTES_PER_THREAD: usize = 192 << 20;
@@ -229,7 +229,7 @@ impl Local {
             .with_allow_dml(false)
             .with_allow_statements(false);
         read_only.verify_plan(&plan).map_err(classify)?;
-        Ok(plan)
+        times::keep_exact(plan, self.context.copied_config().options()).map_err(classify)
     }
 }
 
@@ -261,7 +261,8 @@ fn classify(error: DataFusionError) -> QueryFailure {
         }
         cause if is_io_error(cause) => QueryFailure::Internal(Error::fault(format!(
             "a query could not read or write its files: {cause}"
-        ))),
+        )).hint("if this recurs, have the administrator run `icelock audit verify`, which finds lost and \
+                 damaged files")),
         cause => QueryFailure::Query(
             cause
                 .strip_backtrace()

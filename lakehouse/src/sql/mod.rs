@@ -10,6 +10,7 @@ mod overflow;
 pub mod reading;
 mod rows;
 mod snapshot_union;
+mod times;
 mod trino;
 
 use std::path::Path;

@@ -32,7 +32,8 @@ impl AnalyzerRule for FailOnOverflow {
 
     fn analyze(&self, plan: LogicalPlan, _config: &ConfigOptions) -> Result<LogicalPlan> {
         plan.transform_up_with_subqueries(|node| {
-            rewrite_node(node, rewrite_arithmetic)?.transform_data(widen_sums)
+            rewrite_node(node, |part, inputs| Ok(rewrite_arithmetic(part, inputs)))?
+                .transform_data(widen_sums)
         })
         .data()
     }
@@ -40,15 +41,15 @@ impl AnalyzerRule for FailOnOverflow {
 
 /// Rewrites the expressions of one node of a plan. They keep their names, since other nodes refer
 /// to them by those.
-fn rewrite_node(
+pub(super) fn rewrite_node(
     node: LogicalPlan,
-    rewrite: fn(Expr, &DFSchema) -> Transformed<Expr>,
+    rewrite: fn(Expr, &DFSchema) -> Result<Transformed<Expr>>,
 ) -> Result<Transformed<LogicalPlan>> {
     let inputs = merge_schema(&node.inputs());
     let names = NamePreserver::new(&node);
     node.map_expressions(|expression| {
         let name = names.save(&expression);
-        let rewritten = expression.transform_up(|part| Ok(rewrite(part, &inputs)))?;
+        let rewritten = expression.transform_up(|part| rewrite(part, &inputs))?;
         Ok(rewritten.update_data(|expression| name.restore(expression)))
     })
 }
@@ -59,7 +60,7 @@ fn widen_sums(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         return Ok(Transformed::no(node));
     }
     let schema = node.schema().clone();
-    let widened = rewrite_node(node, widen_sum)?;
+    let widened = rewrite_node(node, |part, inputs| Ok(widen_sum(part, inputs)))?;
     if !widened.transformed {
         return Ok(widened);
     }

@@ -172,7 +172,7 @@ impl Feeds {
                 return Err(Error::invalid(format!(
                     "the feed {feed} no longer matches the other feeds of {table}"
                 ))
-                .hint("give them all the same columns and partition_by"));
+                .hint("give them all the same columns, partition_by and format_version"));
             }
         }
         Ok(design)

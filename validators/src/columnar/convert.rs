@@ -12,6 +12,7 @@ use arrow::datatypes::{
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use icelock_base::{Context, Result};
+use icelock_contracts::NEEDS_NANOSECONDS;
 use icelock_contracts::nanos_in_range;
 use icelock_contracts::{Cell, Column, ColumnType, ConversionError, extremes, show_cell};
 
@@ -468,6 +469,9 @@ fn time_cell(nanos: i128, target: ColumnType) -> Result<Cell<'static>, Conversio
     let day = micros.div_euclid(DAY_IN_MICROS);
     if !SUPPORTED_DAYS.contains(&day) {
         return Err("lies outside the years 0 to 9999".into());
+    }
+    if nanos % 1000 != 0 && target.is_timestamp() {
+        return Err(NEEDS_NANOSECONDS.into());
     }
     if nanos % 1000 != 0 {
         return Err("is finer than a microsecond, and would be cut".into());

@@ -351,6 +351,10 @@ fn column_type_for(flat: &DataType) -> Option<ColumnType> {
         }),
         DataType::Binary => Some(ColumnType::Binary),
         DataType::FixedSizeBinary(length) => u16::try_from(*length).ok().map(ColumnType::Fixed),
+        // pandas writes nanoseconds whatever its values are, and few feeds want the format version that
+        // they need.
+        DataType::Timestamp(_, None) => Some(ColumnType::Timestamp),
+        DataType::Timestamp(_, Some(_)) => Some(ColumnType::Timestamptz),
         other => ColumnType::from_arrow(other),
     }
 }
