@@ -49,7 +49,8 @@ def test_a_repeated_key_is_found_whatever_became_of_the_index(keyed, damage):
     (index,) = indexes(keyed)
     sound = index.read_bytes()
     DAMAGE[damage](index)
-    refused = keyed.send(events([str(uuid.uuid4()), KEYS[1234]], "again"), "again.csv", "quarantined")
+    others = [str(uuid.uuid5(uuid.NAMESPACE_URL, key)) for key in KEYS[:200]]
+    refused = keyed.send(events([*others, KEYS[1234]], "again"), "again.csv", "quarantined")
     assert KEYS[1234] in messages(refused)
     assert index.read_bytes() == sound
     keyed.approve(keyed.send(events([str(uuid.uuid4())]), "new.csv"))

@@ -34,10 +34,13 @@ def require_as_modelled(site, root, model):
     marks = [table.metadata["properties"].get(f"icelock.watermark.{end}") for end in ("low", "high")]
     assert marks == ([str(min(keys)), str(max(keys))] if keys else [None, None]), f"the watermarks are {marks}"
 
+    erased_files = {digest for id in model.erased for digest in model.deliveries[id].files}
     for id, delivery in model.deliveries.items():
         for digest in delivery.files:
             is_kept = (root / "state/vault" / digest[:2] / digest).exists()
             may_be_gone = model.states[id] == "purged" or id in model.erased
+            # A file that was erased does not come back by being sent again.
+            may_be_gone |= model.states[id] == "duplicate" and digest in erased_files
             assert is_kept or may_be_gone, f"the vault has lost the file {digest} of {id}"
 
 
