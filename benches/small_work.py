@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import time
@@ -133,6 +134,8 @@ class SmallWork:
 
     def rules(self) -> None:
         site, times = self.site(EVENTS, rules=signatures(10_000)), []
+        # `init` has compiled the rules already.
+        shutil.rmtree(site.root / "state/cache")
         for _ in range(ROUNDS + 1):
             site.pack(self.events(100))
             times.append(timed(lambda: site.run("ingest")))
