@@ -159,13 +159,13 @@ class Bench:
         site.run(f"approve I-{site.sequences['lineitem']} --key reviewer --reason fine")
 
     def small(self) -> None:
-        site = self.site()
+        site = Site(self.binary, self.folder / "site", self.rules, contract(has_key=False), "allow_repeats = true")
         with self.serving(site) as send:
             alone = [send("other", self.some_rows(number * 100)) for number in range(ROUNDS)]
             beside = []
             for number in range(ROUNDS):
                 site.pack(self.data, out="large")
-                beside.append(send("other", self.some_rows(number * 100), behind="large"))
+                beside.append(send("other", self.some_rows((ROUNDS + number) * 100), behind="large"))
         for title, times in [("alone", alone), ("just behind another feed's 380 MB", beside)]:
             print(
                 f"From its last byte to pending, {title}: {statistics.median(times):.2f} s, at most {max(times):.2f} s"

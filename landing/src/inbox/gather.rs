@@ -8,6 +8,7 @@ use icelock_base::{Check, Digest, FileDigest, Finding, Result, Task, text};
 use icelock_site::{Vault, failpoint};
 use icelock_trust::{Checksum, ListedFile};
 
+use super::read_once::ReadOnce;
 use crate::Landing;
 use crate::authentication::Authenticated;
 use crate::inbox::arrival::{Arrival, SeenFile};
@@ -224,7 +225,7 @@ impl Landing<'_> {
             };
             let seen = copy_to_vault(
                 self.vault,
-                &source,
+                ReadOnce::new(&source),
                 stamp,
                 Some(file.listed.checksum),
                 keep_anyway,
