@@ -34,13 +34,13 @@ class Bench:
         self.rules = markers()
         self.duckdb: Any = importlib.import_module("duckdb")
 
-    def site(self, has_key: bool = False, partition_by: tuple[str, ...] = ()) -> Site:
+    def site(self, has_key: bool = False, partition_by: tuple[str, ...] = (), mode: str = "append") -> Site:
         return Site(
             self.binary,
             self.folder / "site",
             self.rules,
             contract(has_key),
-            f"partition_by = {json.dumps(partition_by)}",
+            f'partition_by = {json.dumps(partition_by)}\nmode = "{mode}"',
         )
 
     def ingest(self, site: Site) -> Run:
@@ -132,16 +132,20 @@ class Bench:
 
     def scale(self) -> None:
         cases = [
-            ("plain", False, ()),
-            ("a primary key", True, ()),
-            ("2,000 partitions", False, ("bucket(2000, l_orderkey)",)),
+            ("plain", False, (), "append"),
+            ("a primary key", True, (), "append"),
+            ("an upsert", True, (), "upsert"),
+            ("2,000 partitions", False, ("bucket(2000, l_orderkey)",), "append"),
         ]
-        for title, has_key, partition_by in cases:
+        for title, has_key, partition_by, mode in cases:
             runs = []
             for data in [self.data, generate(self.folder, SCALE * 10)]:
-                site = self.site(has_key, partition_by)
-                site.pack(data)
-                runs.append(self.ingest(site))
+                tries = []
+                for _ in range(min(ROUNDS, 3)):
+                    site = self.site(has_key, partition_by, mode)
+                    site.pack(data)
+                    tries.append(self.ingest(site))
+                runs.append(Run(statistics.median(run.seconds for run in tries), max(run.memory for run in tries)))
             small, large = runs
             print(f"Ten times the size, {title}: {small.seconds:.2f} s to {large.seconds:.1f} s,", end=" ")
             print(

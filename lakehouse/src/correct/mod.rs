@@ -98,7 +98,8 @@ impl Table {
     ) -> Result<Correction> {
         let mut comparison = Comparison::new(self, merge, written)?;
         let main_files = self.live_files(self.main())?;
-        let losses = comparison.compare_with_main(&main_files, written, rounds, monitor)?;
+        let losses =
+            comparison.compare_with_main(&main_files, written, rounds, scratch, monitor)?;
 
         let mut edit = self.remove_rows(
             main_files.iter().zip(losses),
@@ -246,6 +247,18 @@ mod tests {
             (&one.effect, &one.difference.fingerprint),
             (&several.effect, &several.difference.fingerprint)
         );
+        for correction in [&one, &several] {
+            let samples = &correction.difference.samples;
+            let ids = |mark: &str| {
+                let marked = samples.iter().filter(|(kind, _)| kind == mark);
+                Vec::from_iter(
+                    marked.map(|(_, row)| row[0].as_ref().unwrap().parse::<i64>().unwrap()),
+                )
+            };
+            assert_eq!((ids("was").len(), ids("removed").len()), (5, 5));
+            assert_eq!(ids("was"), ids("now"));
+            assert!(ids("removed").iter().all(|id| *id < 8000));
+        }
         assert_eq!(
             several.edit.added.iter().map(StoredFile::rows).sum::<u64>(),
             13_000

@@ -1,18 +1,22 @@
 //! Pairs the rows of main with the delivered rows, and so gives each row its status.
 
 mod outcome;
+mod pairing;
+mod rounds;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use iceberg::spec::Struct;
 use icelock_base::{Error, Monitor, Result, text};
 use icelock_columns::{RowHash, Tally, row_hashes};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
-use icelock_ledger::Effect;
 use icelock_site::Mode;
 use roaring::RoaringBitmap;
 
+use self::pairing::{DeliveredRow, MainRow, Pairing, Place};
+use self::rounds::LaterRounds;
 use super::upsert::{KeptValues, Order, orders};
 use super::{Merge, SampleRow};
 use crate::deletions::holds_deletions;
@@ -42,26 +46,6 @@ impl RowStatus {
     }
 }
 
-/// What the delivery does to a row of main.
-enum MainRowOutcome {
-    /// The row stays, because the delivery has it again with the same values.
-    Repeated,
-    /// The row stays, because the delivery is an upsert that does not have its key.
-    Untouched,
-    /// The row is changed or removed.
-    Overwritten,
-}
-
-/// An entry in the index of delivered rows, which is sorted by these fields in this order.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct DeliveredRow {
-    key: RowHash,
-    order: Order,
-    values: RowHash,
-    /// The row's position among the rows of all the delivered files.
-    position: usize,
-}
-
 /// The hashes of each row in a batch.
 struct BatchHashes {
     keys: Vec<RowHash>,
@@ -70,12 +54,11 @@ struct BatchHashes {
     orders: Vec<Order>,
 }
 
-/// One of the passes into which a comparison is split to limit its memory. Each key belongs to
-/// exactly one round.
-#[derive(Clone, Copy)]
-struct Round {
-    number: u64,
-    count: u64,
+/// What becomes of the rows of main that one delivery brought.
+struct Origin {
+    delivery: String,
+    repeats: u64,
+    overwrites: u64,
 }
 
 /// The partitions in which a delivery has rows.
@@ -103,19 +86,16 @@ pub struct Comparison<'a> {
     partitions: Option<ReplacedPartitions>,
     /// The status of each delivered row, by its position.
     statuses: Vec<RowStatus>,
+    pairing: Pairing,
+    origins: Vec<Origin>,
+    /// The index of each delivery in `origins`.
+    origin_indexes: HashMap<String, u32>,
     /// The rows of main that are changed or removed.
     overwritten: Tally,
-    effect: Effect,
     removed_samples: Vec<SampleRow>,
     /// Samples of main's changed rows, each with the position of the delivered row that replaces
     /// it.
     changed_samples: Vec<(usize, SampleRow)>,
-}
-
-impl Round {
-    fn includes(self, key: RowHash) -> bool {
-        key % RowHash::from(self.count) == RowHash::from(self.number)
-    }
 }
 
 impl<'a> Comparison<'a> {
@@ -195,18 +175,10 @@ impl<'a> Comparison<'a> {
             deleted_before: HashMap::new(),
             partitions,
             statuses,
+            pairing: Pairing::default(),
+            origins: Vec::new(),
+            origin_indexes: HashMap::new(),
             overwritten: Tally::default(),
-            effect: Effect {
-                mode,
-                added: 0,
-                changed: 0,
-                removed: 0,
-                unchanged: 0,
-                overwrites: BTreeMap::new(),
-                repeats: BTreeMap::new(),
-                deletions: 0,
-                superseded: 0,
-            },
             removed_samples: Vec::new(),
             changed_samples: Vec::new(),
         })
@@ -219,25 +191,33 @@ impl<'a> Comparison<'a> {
         main_files: &[StoredFile],
         written: &Written,
         rounds: u64,
+        scratch: &Path,
         monitor: &Monitor,
     ) -> Result<Vec<RoaringBitmap>> {
         let candidates = self.narrow_to_delivered_keys(main_files, written)?;
-        let mut losses = vec![RoaringBitmap::new(); main_files.len()];
+        self.pairing.losses = vec![RoaringBitmap::new(); main_files.len()];
+        let mut later_delivered = LaterRounds::new(rounds, scratch)?;
+        let mut later_of_main = LaterRounds::new(rounds, scratch)?;
 
-        for number in 0..rounds {
-            let round = Round {
-                number,
-                count: rounds,
-            };
-            let index = self.index_delivery(written, round)?;
-            for (file, lost) in candidates.iter().zip(&mut losses) {
-                monitor.check_cancelled()?;
-                if file.rows() > 0 && self.may_touch(file, written) {
-                    self.compare_file(file, &index, round, lost)?;
-                }
+        let mut index = self.hash_delivery(written, &mut later_delivered)?;
+        self.sort_index(&mut index);
+        for (file, number) in candidates.iter().zip(0..) {
+            monitor.check_cancelled()?;
+            if file.rows() > 0 && self.may_touch(file, written) {
+                self.compare_file(file, number, &index, &mut later_of_main)?;
             }
         }
-        Ok(losses)
+
+        for _ in 1..rounds {
+            monitor.check_cancelled()?;
+            index.clear();
+            later_delivered.take_round(|words| index.push(DeliveredRow::from_words(words)))?;
+            self.sort_index(&mut index);
+            later_of_main.take_round(|words| self.pair(&MainRow::from_words(words), &index))?;
+        }
+
+        self.read_paired_rows(main_files)?;
+        Ok(std::mem::take(&mut self.pairing.losses))
     }
 
     /// Returns whether any delivered row takes over values from a row of main.
@@ -274,9 +254,13 @@ impl<'a> Comparison<'a> {
         Ok(files)
     }
 
-    /// Returns the sorted index of the delivered rows that belong to a round, and notes the
+    /// Returns the delivered rows of the first round, keeps the others for `later`, and notes the
     /// partitions of all of them.
-    fn index_delivery(&mut self, written: &Written, round: Round) -> Result<Vec<DeliveredRow>> {
+    fn hash_delivery(
+        &mut self,
+        written: &Written,
+        later: &mut LaterRounds<4>,
+    ) -> Result<Vec<DeliveredRow>> {
         let table = self.table;
         let mut index = Vec::new();
         let mut rows_read = 0;
@@ -284,13 +268,14 @@ impl<'a> Comparison<'a> {
             table.read(file, |batch| {
                 let hashes = self.hash_rows(batch)?;
                 for (row, (key, values)) in hashes.keys.into_iter().zip(hashes.values).enumerate() {
-                    if round.includes(key) {
-                        index.push(DeliveredRow {
-                            key,
-                            order: hashes.orders[row],
-                            values,
-                            position: rows_read + row,
-                        });
+                    let delivered = DeliveredRow {
+                        key,
+                        order: hashes.orders[row],
+                        values,
+                        position: rows_read + row,
+                    };
+                    if !later.defer(key, delivered.to_words())? {
+                        index.push(delivered);
                     }
                 }
                 rows_read += batch.num_rows();
@@ -312,11 +297,14 @@ impl<'a> Comparison<'a> {
                 self.statuses.len()
             )));
         }
+        Ok(index)
+    }
+
+    fn sort_index(&mut self, index: &mut Vec<DeliveredRow>) {
         index.sort_unstable();
         if self.order_column.is_some() {
-            self.drop_superseded(&mut index);
+            self.drop_superseded(index);
         }
-        Ok(index)
     }
 
     /// Leaves only the latest changes to each key in a sorted index. Two that tie both stay, for
@@ -371,14 +359,14 @@ impl<'a> Comparison<'a> {
         true
     }
 
-    /// Compares one of main's files with a round's index, and adds the position of each row that
-    /// goes to `lost`.
+    /// Pairs those rows of one of main's files that belong to the first round, whose index this is, and
+    /// keeps the others for `later`.
     fn compare_file(
         &mut self,
         file: &StoredFile,
+        number: u32,
         index: &[DeliveredRow],
-        round: Round,
-        lost: &mut RoaringBitmap,
+        later: &mut LaterRounds<5>,
     ) -> Result<()> {
         let table = self.table;
         let to_read = table.positions_to_read(file)?;
@@ -405,88 +393,40 @@ impl<'a> Comparison<'a> {
             let hashes = self.hash_rows(batch)?;
             let whole_rows = self.hash_whole_rows(batch, &hashes)?;
             let gone = self.sender_rows.map(|sender| sender.find_gone(batch));
-            let mut replaced = Vec::new();
             for row in self.rows_in_scope(batch)? {
-                let key = hashes.keys[row];
-                if !round.includes(key) {
-                    continue;
-                }
-                let same_key = rows_with_key(index, key);
-                let is_gone = gone.as_ref().is_some_and(|gone| gone[row]);
-                match self.pair_row(batch, row, &hashes, same_key, is_gone)? {
-                    MainRowOutcome::Repeated => {
-                        count_row(&mut self.effect.repeats, origins.value(row))
-                    }
-                    MainRowOutcome::Untouched => {}
-                    MainRowOutcome::Overwritten => {
-                        lost.insert(positions[row]);
-                        self.overwritten.add(whole_rows[row]);
-                        count_row(&mut self.effect.overwrites, origins.value(row));
-                        if let Some(DeliveredRow { position, .. }) = same_key.first()
-                            && self
-                                .deleted_before
-                                .get(position)
-                                .is_none_or(|deletion| *deletion < hashes.orders[row])
-                        {
-                            replaced.push((row as u32, *position));
-                        }
-                    }
+                let main_row = MainRow {
+                    key: hashes.keys[row],
+                    order: hashes.orders[row],
+                    values: hashes.values[row],
+                    whole: whole_rows[row],
+                    place: Place {
+                        file: number,
+                        position: positions[row],
+                    },
+                    origin: self.origin_index(origins.value(row)),
+                    is_gone: gone.as_ref().is_some_and(|gone| gone[row]),
+                };
+                if !later.defer(main_row.key, main_row.to_words())? {
+                    self.pair(&main_row, index);
                 }
             }
-            self.kept_values.remember(batch, &replaced)
+            Ok(())
         })
     }
 
-    /// Pairs a row of main with one of the delivered rows that have the same key. `is_gone` says
-    /// that the site from which the row came has removed it.
-    fn pair_row(
-        &mut self,
-        batch: &RecordBatch,
-        row: usize,
-        hashes: &BatchHashes,
-        same_key: &[DeliveredRow],
-        is_gone: bool,
-    ) -> Result<MainRowOutcome> {
-        if same_key
-            .last()
-            .is_some_and(|latest| latest.order < hashes.orders[row])
-        {
-            for delivered in same_key {
-                self.statuses[delivered.position] = RowStatus::Superseded;
-            }
-            return Ok(MainRowOutcome::Untouched);
+    fn origin_index(&mut self, delivery: &str) -> u32 {
+        if let Some(index) = self.origin_indexes.get(delivery) {
+            return *index;
         }
 
-        // Equal rows are paired off in order.
-        let paired = same_key
-            .partition_point(|delivered| self.statuses[delivered.position] == RowStatus::Unchanged);
-        if let Some(delivered) = same_key.get(paired)
-            && self.statuses[delivered.position] != RowStatus::Deletion
-        {
-            if delivered.values == hashes.values[row] {
-                self.statuses[delivered.position] = RowStatus::Unchanged;
-                return Ok(MainRowOutcome::Repeated);
-            }
-            if self.statuses[delivered.position] == RowStatus::Added {
-                self.statuses[delivered.position] = RowStatus::Changed;
-                if self.changed_samples.len() < MAX_SAMPLES {
-                    let sample = self.sample_row(batch, row)?;
-                    self.changed_samples.push((delivered.position, sample));
-                }
-                return Ok(MainRowOutcome::Overwritten);
-            }
-        }
-
-        if same_key.is_empty() && self.mode == Mode::Upsert && !is_gone {
-            return Ok(MainRowOutcome::Untouched);
-        }
-
-        // No delivered row takes this row's place, so it is removed.
-        if self.removed_samples.len() < MAX_SAMPLES {
-            let sample = self.sample_row(batch, row)?;
-            self.removed_samples.push(sample);
-        }
-        Ok(MainRowOutcome::Overwritten)
+        let index = self.origins.len() as u32;
+        self.origin_indexes.insert(delivery.to_owned(), index);
+        self.origins.push(Origin {
+            delivery: delivery.to_owned(),
+            repeats: 0,
+            overwrites: 0,
+        });
+        index
     }
 
     /// Returns the rows of a batch of main that the delivery may replace.
@@ -549,20 +489,4 @@ fn hash_columns(batch: &RecordBatch, positions: &[usize]) -> Result<Vec<RowHash>
         .map(|position| batch.column(*position).clone())
         .collect();
     row_hashes(&columns)
-}
-
-/// Returns the entries of a sorted index that have this key.
-fn rows_with_key(index: &[DeliveredRow], key: RowHash) -> &[DeliveredRow] {
-    let from_key = &index[index.partition_point(|row| row.key < key)..];
-    &from_key[..from_key.partition_point(|row| row.key == key)]
-}
-
-/// Counts one more row of a delivery. It allocates only for the delivery's first row.
-fn count_row(counts: &mut BTreeMap<String, u64>, delivery: &str) {
-    match counts.get_mut(delivery) {
-        Some(count) => *count += 1,
-        None => {
-            counts.insert(delivery.to_owned(), 1);
-        }
-    }
 }

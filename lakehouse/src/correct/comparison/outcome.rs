@@ -7,7 +7,7 @@ use icelock_base::Result;
 use icelock_columns::Tally;
 use icelock_ledger::Effect;
 
-use super::{Comparison, MAX_SAMPLES, RowStatus, hash_columns};
+use super::{Comparison, MAX_SAMPLES, Origin, RowStatus, hash_columns};
 use crate::correct::{Difference, SampleRow};
 use crate::{DataWriter, Written};
 
@@ -119,14 +119,22 @@ impl Comparison<'_> {
         let changed = count(RowStatus::Changed);
         let unchanged = count(RowStatus::Unchanged);
         let removed = self.overwritten.rows - changed;
+        let by_delivery = |rows_of: fn(&Origin) -> u64| {
+            let affected = self.origins.iter().filter(|origin| rows_of(origin) > 0);
+            affected
+                .map(|origin| (origin.delivery.clone(), rows_of(origin)))
+                .collect()
+        };
         let effect = Effect {
+            mode: self.mode,
             added,
             changed,
             removed,
             unchanged,
             deletions: count(RowStatus::Deletion),
             superseded: count(RowStatus::Superseded),
-            ..self.effect
+            overwrites: by_delivery(|origin| origin.overwrites),
+            repeats: by_delivery(|origin| origin.repeats),
         };
 
         let mut samples = incoming.added_samples;
