@@ -258,7 +258,7 @@ impl Parts {
     /// `day_start`.
     fn micros_after(&self, day_start: i64) -> Result<i64, ConversionError> {
         let nanos = self.time.unwrap_or_default().nanosecond();
-        if nanos % 1000 != 0 {
+        if !nanos.is_multiple_of(1000) {
             return Err(NEEDS_NANOSECONDS.into());
         }
         Ok(day_start * MICROS_PER_SECOND + self.micros_of_day()?)
