@@ -54,7 +54,7 @@ pub use quality::{Measure, QualityRule, ValueSet};
 pub use reading::{Claim, MergedCells, Notation, Preset, Reading, TextFormulas, TrailerPattern};
 pub use recent::{RecentCache, ShortText};
 pub use shape::Shape;
-pub use time::{NEEDS_NANOSECONDS, nanos_in_range};
+pub use time::{IsoKind, NEEDS_NANOSECONDS, iso_kind, nanos_in_range};
 pub use time_format::TimeFormat;
 pub use vectorized::vectorized;
 

@@ -15,7 +15,8 @@ use iceberg::spec::{
     ListType, Literal, MapType, NestedField, NestedFieldRef, PrimitiveLiteral, PrimitiveType,
     StructType, Type,
 };
-use icelock_contracts::{Column, ColumnType};
+use icelock_base::Context;
+use icelock_contracts::{Column, ColumnType, show_cell};
 use uuid::Uuid;
 
 /// Converts a contract's column to an Iceberg field, whose ids follow `last_id`. Ids need only
@@ -210,6 +211,19 @@ pub fn to_query_type(values: &ArrayRef, target: &DataType) -> Result<ArrayRef, A
         }
         _ => arrow::compute::cast(values, target),
     }
+}
+
+/// Returns a stored value as a person would write it, or `None` for a null.
+pub fn show_stored(
+    field: &NestedField,
+    values: &ArrayRef,
+    row: usize,
+) -> icelock_base::Result<Option<String>> {
+    if field.field_type.as_primitive_type() != Some(&PrimitiveType::Uuid) {
+        return show_cell(values, row);
+    }
+    let text = to_query_type(&values.slice(row, 1), &DataType::Utf8).or_fault(&field.name)?;
+    show_cell(&text, 0)
 }
 
 /// Returns the Iceberg type for a contract's type, or `None` if that is nested.

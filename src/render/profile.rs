@@ -6,7 +6,8 @@ use icelock_review::view::{Bar, ColumnView, ProfileView, Usual};
 
 use super::{columns, indented, or_blank, sheet, text_table};
 
-const MAX_VALUE_WIDTH: usize = 24;
+/// This has room for a timestamp with nanoseconds and a zone.
+const MAX_VALUE_WIDTH: usize = 30;
 /// The most values that are named in a column's distribution.
 const MAX_NAMED_VALUES: usize = 3;
 /// The bars of a histogram, by their height in eighths.

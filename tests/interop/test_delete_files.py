@@ -142,6 +142,12 @@ def test_the_bytes_of_a_deleted_row_go_with_a_purge_or_an_erasure(years, words):
     verify(site)
 
 
+def test_an_erasure_says_when_only_deleted_rows_have_the_key(years):
+    years.publish("upsert", rows([7, 99], "a", "third"))
+    request = years.ask("erase", "lake.rows", "--where", "value=second")
+    assert "that main of lake.rows no longer shows" in json.dumps(years.site.run("show", request["id"]))
+
+
 def test_an_erasure_moves_the_positions_of_a_file_that_it_rewrites(years):
     years.hold("court")
     years.publish("upsert", rows([8], "a", "third"))

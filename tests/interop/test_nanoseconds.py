@@ -1,11 +1,14 @@
 """A table of Iceberg's format version 3 keeps times to the nanosecond."""
 
 import json
+import re
+import subprocess
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from partner_site import csv
+from conftest import BINARY
+from partner_site import csv, messages
 
 COLUMNS = [
     {"name": "at", "physicalType": "timestamptz_ns", "primaryKey": True},
@@ -112,3 +115,17 @@ def test_a_draft_has_microseconds_for_what_pandas_writes(ticks, tmp_path):
 
 def test_version_2_has_no_such_type(ticks):
     assert "format_version = 3" in ticks.configure(status=2, format_version=2)
+
+
+def test_a_time_that_is_too_fine_is_not_taken_for_another_spelling(ticks):
+    ticks.objects[0]["properties"] = [COLUMNS[0], {"name": "local", "logicalType": "timestamp"}]
+    ticks.feed["table"] = "sales.coarse"
+    ticks.configure()
+    files = ticks.signed("orders.csv", csv("at,local", "2024-01-01T00:00:00Z,2024-01-01 00:00:00.000000001"))
+    assert "spelling" not in messages(ticks.refuses(files, "finer than a microsecond"), "warning")
+
+
+def test_a_reviewer_sees_the_last_digit(ticks):
+    request = ticks.send(csv("at,local,n", *(f"2024-01-01T12:00:00.00000000{n}Z,,{n}" for n in (1, 2))))
+    shown = subprocess.run([BINARY, "show", request["id"]], cwd=ticks.root, capture_output=True, text=True).stdout
+    assert re.search(r"00\.000000001\S* to \S+00\.000000002", shown.replace(" 12:", "T12:")), shown

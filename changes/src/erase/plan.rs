@@ -92,11 +92,16 @@ pub(super) fn plan_for_key(
     statement.warnings.push(warning("this cannot be undone"));
     let rows = sieve.count_unwanted(table, table.main())?;
     let columns = text::list(key.columns(table)?.into_iter().map(|(name, _)| name));
-    if !origins.is_empty() {
+    if rows > 0 {
         statement.add(Point::breaking(format!(
             "delete the {} with this {columns} from main of {name}, and such rows from each older \
              snapshot and each hold; every other row stays",
             text::counted(rows, "row")
+        )));
+    } else if !origins.is_empty() {
+        statement.add(Point::breaking(format!(
+            "delete the rows with this {columns} that main of {name} no longer shows, from its \
+             files, each older snapshot and each hold; every other row stays"
         )));
     }
     statement.change.rows = Some(rows);

@@ -4,7 +4,7 @@
 use std::io::Read;
 
 use icelock_base::{Check, Finding, Result};
-use icelock_contracts::{Column, ColumnType};
+use icelock_contracts::{Column, ColumnType, iso_kind};
 
 use super::Table;
 use super::chunks::Chunks;
@@ -104,7 +104,13 @@ impl Evidence {
             [Some(_), Some(_)] | [None, None] => {}
         }
 
-        let is_standard = column.kind.is_numeric() && text.parse::<f64>().is_ok();
+        let is_standard = if column.kind.is_numeric() {
+            text.parse::<f64>().is_ok()
+        } else {
+            // A time in ISO 8601 that is too fine, or lacks its zone, is wrong in every spelling.
+            let mut respelt = readings.iter().flatten();
+            iso_kind(text).is_some() && respelt.all(|text| column.read(text).is_err())
+        };
         self.is_unusual |= !is_standard && readings.iter().any(Option::is_some);
     }
 

@@ -11,7 +11,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use iceberg::spec::Struct;
 use icelock_base::{Error, Monitor, Result, text};
 use icelock_columns::{RowHash, Tally, row_hashes};
-use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
+use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::Mode;
 use roaring::RoaringBitmap;
 
@@ -22,6 +22,7 @@ use super::{Merge, SampleRow};
 use crate::deletions::holds_deletions;
 use crate::overlap::may_overlap;
 use crate::partition::{Members, Partitioner};
+use crate::types::show_stored;
 use crate::{SenderRows, StoredFile, Table, Written};
 
 /// The most added, changed and removed rows that are kept as samples, of each kind.
@@ -473,9 +474,10 @@ impl<'a> Comparison<'a> {
     }
 
     fn sample_row(&self, batch: &RecordBatch, row: usize) -> Result<SampleRow> {
+        let fields = self.table.metadata.current_schema().as_struct().fields();
         let mut sample = SampleRow::new();
         for position in &self.value_columns {
-            let cell = show_cell(batch.column(*position), row)?;
+            let cell = show_stored(&fields[*position], batch.column(*position), row)?;
             sample.push(cell.as_deref().map(text::clipped));
         }
         Ok(sample)
