@@ -10,9 +10,9 @@ use icelock_site::TableName;
 
 use crate::Changer;
 use crate::origin::{Overlap, find_elsewhere, origin_matcher};
-use crate::purge::copies::backups_with;
+use crate::purge::copies::{backups_with, describe_other_copies};
 use crate::purge::parts_in;
-use crate::purge::plan::{Statement, attachments_of, describe_other_copies};
+use crate::purge::plan::{Statement, attachments_of};
 use crate::request::{NewKey, Plan, load_table_to_change, plan_for_table, warning};
 
 /// The deliveries to a table, by whether they have a key.

@@ -2,24 +2,26 @@
 //! move has left.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use icelock_base::Result;
+use icelock_base::{Result, text};
 use icelock_lakehouse::{origins_in, table_folder};
-use icelock_ledger::{Event, EventKind, Request, RequestId};
+use icelock_ledger::{Event, EventKind, Point, Request, RequestId};
 use icelock_site::{TableName, Vault, durable};
 use icelock_store::Store;
 
+use super::plan::Statement;
+use super::submissions::warning_on_submissions;
 use crate::Changer;
 use crate::origin::origin_matcher;
 
 /// Other engines' files that a repair has set aside.
 #[derive(Default)]
-pub(crate) struct ForeignCopies {
+struct ForeignCopies {
     /// The files that hold rows of the purged deliveries.
-    pub tainted: Vec<PathBuf>,
+    tainted: Vec<PathBuf>,
     /// The number of files that are not Parquet, so that their rows cannot be checked.
-    pub unreadable: usize,
+    unreadable: usize,
 }
 
 /// Deletes the vault's files that this purge's tombstones name, except those that a request has
@@ -75,7 +77,7 @@ pub(crate) fn delete_other_copies(
 
 /// Returns the paths of the old ledger and the old copy of the table, if any of the deliveries came
 /// before a move.
-pub(crate) fn left_by_the_move(
+fn left_by_the_move(
     changer: &Changer<'_>,
     tables: &[&TableName],
     deliveries: &[Request],
@@ -109,7 +111,7 @@ pub(crate) fn left_by_the_move(
 }
 
 /// Searches the files that repairs have set aside for rows of the deliveries.
-pub(crate) fn foreign_copies(
+fn foreign_copies(
     changer: &Changer<'_>,
     tables: &[&TableName],
     deliveries: &[Request],
@@ -167,4 +169,49 @@ fn first_position_of(changer: &Changer<'_>, deliveries: &[Request]) -> Result<u6
         }
     }
     Ok(first)
+}
+
+/// Describes the copies that `icelock move` has left, and those that a repair has set aside.
+pub(crate) fn describe_other_copies(
+    changer: &Changer<'_>,
+    tables: &[&TableName],
+    deliveries: &[Request],
+    statement: &mut Statement,
+) -> Result<()> {
+    for table in tables {
+        statement
+            .warnings
+            .extend(warning_on_submissions(changer, table, deliveries)?);
+    }
+    let layout = &changer.site.layout;
+    let relative = |path: &Path| {
+        path.strip_prefix(layout.root())
+            .unwrap_or(path)
+            .display()
+            .to_string()
+    };
+
+    for path in left_by_the_move(changer, tables, deliveries)? {
+        statement.add(Point::new(format!(
+            "delete {}, which `icelock move` left",
+            relative(&path)
+        )));
+    }
+
+    let foreign = foreign_copies(changer, tables, deliveries)?;
+    for path in &foreign.tainted {
+        statement.add(Point::new(format!(
+            "delete {}, into which another engine copied its rows",
+            relative(path)
+        )));
+    }
+    if foreign.unreadable > 0 {
+        let files = text::counted(foreign.unreadable, "file");
+        let problem = format!(
+            "it cannot look into {files} in {}",
+            relative(&layout.all_foreign_files())
+        );
+        statement.warn(problem, "look for the spill there yourself");
+    }
+    Ok(())
 }

@@ -1,7 +1,6 @@
 //! Working out what a purge would delete, what it would leave, and what would be lost with it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use icelock_base::{Check, Digest, Error, Finding, Outcome, Result, text};
 use icelock_lakehouse::{OriginCounter, RowRemover, Table};
@@ -10,9 +9,8 @@ use icelock_ledger::{
 };
 use icelock_site::{Mode, TableName};
 
-use super::copies::{backups_with, foreign_copies, left_by_the_move};
+use super::copies::{backups_with, describe_other_copies};
 use super::related::TableDeliveries;
-use super::submissions::warning_on_submissions;
 use crate::Changer;
 use crate::origin::{Overlap, find_elsewhere, merge_elsewhere, origin_matcher};
 use crate::request::{Plan, plan_for_deliveries, warning};
@@ -497,51 +495,6 @@ fn visible_file_name(
     Ok(files
         .find(|file| file.digest == *digest)
         .map(|file| file.name.clone()))
-}
-
-/// Describes the copies that `icelock move` has left, and those that a repair has set aside.
-pub(crate) fn describe_other_copies(
-    changer: &Changer<'_>,
-    tables: &[&TableName],
-    deliveries: &[Request],
-    statement: &mut Statement,
-) -> Result<()> {
-    for table in tables {
-        statement
-            .warnings
-            .extend(warning_on_submissions(changer, table, deliveries)?);
-    }
-    let layout = &changer.site.layout;
-    let relative = |path: &Path| {
-        path.strip_prefix(layout.root())
-            .unwrap_or(path)
-            .display()
-            .to_string()
-    };
-
-    for path in left_by_the_move(changer, tables, deliveries)? {
-        statement.add(Point::new(format!(
-            "delete {}, which `icelock move` left",
-            relative(&path)
-        )));
-    }
-
-    let foreign = foreign_copies(changer, tables, deliveries)?;
-    for path in &foreign.tainted {
-        statement.add(Point::new(format!(
-            "delete {}, into which another engine copied its rows",
-            relative(path)
-        )));
-    }
-    if foreign.unreadable > 0 {
-        let files = text::counted(foreign.unreadable, "file");
-        let problem = format!(
-            "it cannot look into {files} in {}",
-            relative(&layout.all_foreign_files())
-        );
-        statement.warn(problem, "look for the spill there yourself");
-    }
-    Ok(())
 }
 
 /// Lists the related deliveries that the purge does not name, and warns of them.

@@ -3,12 +3,13 @@
 //! is matched under a budget instead.
 
 mod backtrack;
+mod program;
 mod syntax;
 
 use std::fmt;
 use std::sync::Arc;
 
-use self::backtrack::Program;
+use self::program::Program;
 
 /// The size limit of the linear engine. `\p{L}{1,255}` needs more than the library's default.
 const MAX_AUTOMATON_BYTES: usize = 32 << 20;

@@ -86,6 +86,13 @@ pub struct Preview {
     pub unseen: Option<String>,
 }
 
+impl Preview {
+    /// Returns each cell of each table.
+    pub fn cells(&self) -> impl Iterator<Item = &String> {
+        self.tables.iter().flat_map(|table| &table.rows).flatten()
+    }
+}
+
 /// A table in a file. Its first row is usually its header.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct PreviewTable {

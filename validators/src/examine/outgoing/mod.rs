@@ -87,12 +87,7 @@ impl Walk<'_> {
             search.add(value);
         }
         // A workbook's parts have their text in pieces, and with escapes.
-        let cells = shown
-            .preview
-            .tables
-            .iter()
-            .flat_map(|table| &table.rows)
-            .flatten();
+        let cells = shown.preview.cells();
         cells.for_each(|cell| search.add(cell));
         self.record_search(visit, search);
         self.record_all(visit, shown.findings);
@@ -120,12 +115,7 @@ fn show_text(blob: Blob<'_>, kind: FileType, shown: &mut Shown) -> UnpackResult 
 
     if kind == FileType::Csv {
         tables::show_csv(&content, shown);
-        let cells = shown
-            .preview
-            .tables
-            .iter()
-            .flat_map(|table| &table.rows)
-            .flatten();
+        let cells = shown.preview.cells();
         let formulas = cells.filter(|cell| cell.starts_with(['=', '@'])).count();
         if formulas > 0 {
             shown.warn(format!(

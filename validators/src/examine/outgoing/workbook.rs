@@ -124,12 +124,7 @@ fn look_for_unused_strings(part: impl Read, shown: &mut Shown) -> UnpackResult {
                 .filter(|c| c.is_alphanumeric()),
         )
     };
-    let cells = shown
-        .preview
-        .tables
-        .iter()
-        .flat_map(|table| &table.rows)
-        .flatten();
+    let cells = shown.preview.cells();
     let mut used = HashSet::<String>::from_iter(cells.map(|cell| letters(cell)));
     used.insert(String::new());
     if texts_in(part, Some("si"))?
