@@ -56,12 +56,9 @@ def test_a_repeated_key_is_found_whatever_became_of_the_index(keyed, damage):
     keyed.approve(keyed.send(events([str(uuid.uuid4())]), "new.csv"))
 
 
-def test_an_upsert_by_the_index_shows_its_keys_as_they_were_sent(gate):
-    columns = [{"name": "id", "physicalType": "uuid", "primaryKey": True}, {"name": "note", "logicalType": "string"}]
-    gate.objects = [{"name": "events", "properties": columns}]
-    gate.configure(mode="upsert")
-    gate.approve(gate.send(events(KEYS)))
-    request = gate.send(events(KEYS[5:6], "again"), "again.csv")
+def test_an_upsert_by_the_index_shows_its_keys_as_they_were_sent(keyed):
+    keyed.configure(mode="upsert")
+    request = keyed.send(events(KEYS[5:6], "again"), "again.csv")
     assert request["difference"]["rows"] == [["was", KEYS[5], "first"], ["now", KEYS[5], "again"]]
 
 

@@ -2,12 +2,10 @@
 
 import json
 import re
-import subprocess
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conftest import BINARY
 from partner_site import csv, messages
 
 COLUMNS = [
@@ -127,5 +125,5 @@ def test_a_time_that_is_too_fine_is_not_taken_for_another_spelling(ticks):
 
 def test_a_reviewer_sees_the_last_digit(ticks):
     request = ticks.send(csv("at,local,n", *(f"2024-01-01T12:00:00.00000000{n}Z,,{n}" for n in (1, 2))))
-    shown = subprocess.run([BINARY, "show", request["id"]], cwd=ticks.root, capture_output=True, text=True).stdout
+    shown = ticks.text("show", request["id"])
     assert re.search(r"00\.000000001\S* to \S+00\.000000002", shown.replace(" 12:", "T12:")), shown
